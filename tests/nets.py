@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from xaikit.isolation import global_seed
+from xaikit.core.randomness import digest, global_seed
 
 
 def seeded(make, seed=0):
@@ -31,6 +31,10 @@ def gap(actual, expected):
     actual, expected = torch.as_tensor(actual).detach(), torch.as_tensor(expected).detach()
     assert actual.shape == expected.shape
     return float((actual - expected).abs().max() / expected.abs().max())
+
+
+def weights_digest(net):
+    return digest(*net.parameters(), *net.buffers())
 
 
 class Net(nn.Module):

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from tests.browser import chromium
-from xaikit.pages import render, typeset
+from xaikit.course.pages import render, typeset
 
 # On a slide 720 pixels high, this leaves prose 21 pixels high and code 15.
 LEGIBLE = 0.8

@@ -6,10 +6,11 @@ from captum.attr import GuidedBackprop, IntegratedGradients
 from torch import nn
 
 import xaikit as xk
+from tests.nets import weights_digest
 from tests.test_twins import convnet, mlp, trained_looking
 from xaikit import toys
 from xaikit.axioms import AXIOMS
-from xaikit.isolation import global_seed, probe, weights_digest
+from xaikit.core.randomness import global_seed, probe
 
 X = torch.tensor([[3.0, 1.0]])
 MAIN = ["sensitivity", "implementation_invariance", "completeness"]

@@ -12,8 +12,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import xaikit as xk
 from tests.nets import Net, gap, random, seeded
-from xaikit import folding
-from xaikit.isolation import fingerprint
+from xaikit.graph import folding
+from xaikit.model.identity import identify
 
 INPUTS = 4 * random(3, 3, 9, 11) - 2
 KINDS = ["conv", "conv", "norm", "norm", "norm", "relu", "relu", "pool", "add", "cat"]
@@ -26,9 +26,9 @@ def norms(net):
 
 
 def canonized(net, inputs=INPUTS):
-    before = fingerprint(net)
+    before = identify(net)
     result = xk.canonize(net, inputs[:2])
-    assert fingerprint(net) == before
+    assert identify(net) == before
     with torch.no_grad():
         assert gap(result(inputs), net(inputs)) < 1e-4
     left = result.report.query("fold == 'left'")
@@ -138,13 +138,13 @@ def test_a_change_through_a_view_is_refused():
         y[:, :2].mul_(3)
         return y
 
-    with pytest.raises(xk.NotApplicable, match="other outputs"):
+    with pytest.raises(xk.NotApplicable, match="assigns to a part of a tensor"):
         xk.canonize(small(flow), INPUTS)
 
 
 def test_a_branch_on_the_size_is_guarded():
     result = canonized(small(lambda s, x: s.norm(s.first(x if x.shape[2] < 10 else -x))))
-    with pytest.raises(AssertionError, match="another input size"):
+    with pytest.raises(xk.XaikitError, match="another input size"):
         result(random(1, 3, 12, 12))
 
 
@@ -158,14 +158,14 @@ def test_frozen_and_statistics_free_batch_norm():
 
 def test_a_wrong_or_failing_fold_harms_nothing(monkeypatch):
     net = small(lambda s, x: s.late(s.after(s.norm(s.first(x)))))
-    before, right = fingerprint(net), folding.fold_after
+    before, right = identify(net), folding.fold_after
     monkeypatch.setattr(folding, "fold_after", lambda layer, s, t: right(layer, s, 0 * t))
     with pytest.raises(xk.XaikitError, match="would change the outputs"):
         xk.canonize(net, INPUTS)
     monkeypatch.setattr(folding, "fold_after", lambda layer, s, t: 1 / (layer.in_channels - 4))
     with pytest.raises(ZeroDivisionError):
         xk.canonize(net, INPUTS)
-    assert fingerprint(net) == before
+    assert identify(net) == before
 
 
 def test_layer_names_survive(resnet18):

@@ -17,9 +17,10 @@ from safetensors.torch import save_file
 
 import xaikit as xk
 from tests.folders import run, write_shapes
-from xaikit import arguments, cli
-from xaikit.checkpoints import IMAGENET, open_model
-from xaikit.isolation import global_seed, probe
+from xaikit.cli import arguments
+from xaikit.cli import main as cli
+from xaikit.core.randomness import global_seed, probe
+from xaikit.model.checkpoints import IMAGENET, open_model
 from xaikit.shapes import CLASSES
 
 DOCS = (Path(__file__).parents[1] / "docs/reports.md").read_text("utf-8")
@@ -182,7 +183,7 @@ def test_a_mistake_gets_a_message(evaluate, tmp_path, options, message):
 
 def test_a_scheduler_that_does_not_answer(evaluate, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(cli, "PATIENCE", 0.2)
+    monkeypatch.setattr("xaikit.cli.evaluate.PATIENCE", 0.2)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"

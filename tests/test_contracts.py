@@ -10,9 +10,8 @@ from torch import nn
 
 import xaikit as xk
 from tests.nets import Net, gap, linear, plain, random
-from xaikit.catalog import resolve
-from xaikit.isolation import fingerprint
-from xaikit.methods import EXPLAINERS, METRICS
+from xaikit.evaluation.registry import EXPLAINERS, METRICS, resolve
+from xaikit.model.identity import identify
 
 QUICK = {"masks": 24, "steps": 7, "draws": 5, "patches": 6, "stride": 9}
 FAITHFULNESS = [name for name, method in METRICS.items() if method.family == "faithfulness"]
@@ -28,7 +27,7 @@ def state(model, images):
     grads = [(p.grad, p.requires_grad) for p in model.parameters()]
     flags = [module.training for module in model.modules()]
     tensors = (torch.get_rng_state().tolist(), images.tolist(), images.requires_grad)
-    return fingerprint(model), flags, grads, generators, tensors
+    return identify(model), flags, grads, generators, tensors
 
 
 @pytest.fixture
@@ -42,7 +41,7 @@ def setting(shapes):
 
 
 @pytest.mark.parametrize("name", EXPLAINERS)
-def test_explainer(name, setting, shapes_model):
+def test_explainer(name, setting):
     model, samples = setting
     explanation = xk.explain(model, samples, quick(name))
     attribution, heatmap = explanation.attribution, explanation.heatmap()
@@ -50,7 +49,7 @@ def test_explainer(name, setting, shapes_model):
     assert attribution.isfinite().all() and not attribution.requires_grad
     assert heatmap.min() >= 0 and heatmap.amax((1, 2)).tolist() == [1] * 4
 
-    assert torch.equal(xk.explain(shapes_model, samples, quick(name)).attribution, attribution)
+    assert torch.equal(xk.explain(xk.load_model(), samples, quick(name)).attribution, attribution)
     singles = [xk.explain(model, samples[i], quick(name)).attribution for i in range(4)]
     assert gap(torch.cat(singles), attribution) < 2e-4
     assert (
@@ -120,6 +119,6 @@ def test_a_failure_leaves_the_model_as_it_was(name, error):
 
 @pytest.mark.parametrize("method", [*EXPLAINERS.values(), *METRICS.values()], ids=lambda m: m.name)
 def test_every_method_is_declared_in_full(method):
-    assert method.label and method.function.__doc__ and method.built_in
+    assert method.label and method.function.__doc__ and method.trusted
     assert (method.direction is None) == (method.name in EXPLAINERS)
     method.using(**method.settings)  # the defaults lie within the declared ranges

@@ -8,7 +8,7 @@ from scipy import stats
 
 import xaikit as xk
 from tests.lessons.harness import run_cells
-from xaikit.catalog import EXPLAINERS, METRICS
+from xaikit.evaluation.registry import EXPLAINERS, METRICS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -10,7 +10,7 @@ from scipy import stats
 
 import xaikit as xk
 from tests.nets import linear, random
-from xaikit.samples import Sample
+from xaikit.samples.containers import Sample
 from xaikit.summary import paired_test
 
 

@@ -8,11 +8,12 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 from PIL import Image
 
 from tests.slides import MEASURE, assert_slides_fit, visit, write_deck
-from xaikit import cli, export
-from xaikit.errors import XaikitError
-from xaikit.export import export_site
-from xaikit.markup import markdown, mathml
-from xaikit.pages import typeset
+from xaikit.cli import main as cli
+from xaikit.core.errors import XaikitError
+from xaikit.course import export
+from xaikit.course.export import export_site
+from xaikit.course.markup import markdown, mathml
+from xaikit.course.pages import typeset
 
 
 def text(source, slide="-", tags=(), make=new_markdown_cell):

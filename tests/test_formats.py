@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 import xaikit as xk
-from xaikit.formats import coco, common
-from xaikit.formats.table import read_table
-from xaikit.samples import Box
+from xaikit.samples.containers import Box
+from xaikit.samples.formats import coco, common
+from xaikit.samples.formats.table import read_table
 
 WIDTH, HEIGHT = 20, 10
 OBJECT = np.zeros((HEIGHT, WIDTH), bool)

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import xaikit as xk
-from xaikit.errors import UnreadableSample
-from xaikit.images import as_inputs, open_photo, photo_size, resize_mask
-from xaikit.samples import Sample
+from xaikit.core.errors import UnreadableSample
+from xaikit.samples.containers import Sample
+from xaikit.samples.images import as_inputs, open_photo, photo_size, resize_mask
 
 T = Image.Transpose
 # How an upright picture is stored under each EXIF orientation.

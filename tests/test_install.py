@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.browser import jupyter_lab
-from xaikit.lab import copy_lessons
+from xaikit.course.lab import copy_lessons
 
 ROOT = Path(__file__).parents[1]
 LESSONS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
@@ -46,5 +46,5 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
 
 
 def test_importing_the_package_and_its_command_line_is_light():
-    code = "import sys, xaikit.cli; print(*{'torch', 'pandas', 'timm'} & set(sys.modules))"
+    code = "import sys, xaikit.cli.main; print(*{'torch', 'pandas', 'timm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""

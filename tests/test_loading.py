@@ -10,7 +10,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import xaikit as xk
-from xaikit import loading
+from xaikit.samples import loading
 
 HEADER = "image,label,xmin,ymin,xmax,ymax\n"
 

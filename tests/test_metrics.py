@@ -11,11 +11,11 @@ from torch import nn
 
 import xaikit as xk
 from tests.nets import Net, gap, linear, random, seeded
-from xaikit.fills import blur
+from xaikit.evaluation.registry import METRICS
 from xaikit.imputation import impute
-from xaikit.methods import METRICS
 from xaikit.metrics.removal import curve
 from xaikit.metrics.stability import ssim
+from xaikit.model.fills import blur
 
 LOCALIZATION = [name for name, method in METRICS.items() if method.family == "localization"]
 QUIET = {"disable_warnings": True, "normalise": False}

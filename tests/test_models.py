@@ -14,7 +14,7 @@ from torchvision.transforms import Normalize
 
 import xaikit as xk
 from tests.nets import Net, gap, plain, random, seeded
-from xaikit.methods import EXPLAINERS
+from xaikit.evaluation.registry import EXPLAINERS
 
 IMAGES = random(2, 3, 16, 16)
 RULES = [name for name, method in EXPLAINERS.items() if method.family == "rule-based"]
@@ -426,4 +426,4 @@ def test_an_accelerator_gives_the_cpus_results(name):
     here, there = (
         xk.explain(xk.wrap_model(plain(), device=d), IMAGES, name) for d in ("cpu", None)
     )
-    assert not there.model.like.is_cpu and gap(there.attribution, here.attribution) < 1e-3
+    assert there.model.device != "cpu" and gap(there.attribution, here.attribution) < 1e-3

@@ -12,8 +12,8 @@ from torch import nn
 import xaikit as xk
 from tests.browser import chromium
 from tests.folders import write_shapes
-from xaikit import report
-from xaikit.report import side_by_side
+from xaikit.runs import report
+from xaikit.runs.report import side_by_side
 
 MARKUP = "<img src=x onerror=alert(1)> & $\\frac{$"
 

@@ -20,8 +20,8 @@ from torch import nn
 
 import xaikit as xk
 from tests.folders import COMMAND, run, wait_until, write_shapes
-from xaikit.identity import identify
-from xaikit.store import OUTPUTS, PROGRESS
+from xaikit.model.identity import identify
+from xaikit.runs.store import OUTPUTS, PROGRESS
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
@@ -29,7 +29,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resourc
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
     """Drawing is the slow part of a small run, and has its own tests."""
-    monkeypatch.setattr("xaikit.runs.render", lambda *_: "page")
+    monkeypatch.setattr("xaikit.runs.run.render", lambda *_: "page")
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import xaikit as xk
-from xaikit.errors import UnreadableSample
-from xaikit.samples import Box, Pixels, Sample
+from xaikit.core.errors import UnreadableSample
+from xaikit.samples.containers import Box, Pixels, Sample
 
 
 @pytest.fixture

@@ -5,12 +5,13 @@ from torchvision.models import DenseNet
 from torchvision.models.resnet import BasicBlock
 
 import xaikit as xk
+from tests.nets import weights_digest
 from xaikit import toys
 from xaikit.axioms import make_twins
 from xaikit.axioms.twins import REWRITES
-from xaikit.graph import operation
-from xaikit.isolation import global_seed, probe, weights_digest
-from xaikit.runner import prepare
+from xaikit.core.randomness import global_seed, probe
+from xaikit.graph.operations import operation
+from xaikit.model.cache import prepare
 
 
 def trained_looking(net):
@@ -63,15 +64,15 @@ def test_every_rewrite_keeps_outputs_and_gradients_on_unseen_inputs(name, seed):
     assert weights_digest(net) == before
 
 
-def test_twins_stay_different_once_lifted_and_take_no_fast_path(shapes_model):
+def test_twins_stay_different_as_graphs_and_take_no_fast_path(shapes_model):
     def signature(runner):
-        layers = [node.meta.get("layer") for node in runner.graph().nodes]
+        layers = [node.meta.get("layer") for node in runner.graph.nodes]
         weights = [weights_digest(layer) for layer in layers if isinstance(layer, nn.Module)]
-        return tuple(map(operation, runner.graph().nodes)), tuple(weights)
+        return tuple(map(operation, runner.graph.nodes)), tuple(weights)
 
     twins = make_twins(shapes_model).values()
     assert len({signature(runner) for runner in (prepare(shapes_model), *twins)}) == 7
-    assert all(twin.tuned_net() is None for twin in twins)
+    assert all(twin.fast_graph is None for twin in twins)
 
 
 def test_twins_keep_layer_names(shapes_model, shapes):

@@ -3,7 +3,7 @@ import torch
 
 import xaikit as xk
 from tests.lessons.harness import drive
-from xaikit.runner import Runner
+from xaikit.model.working import WorkingCopy
 
 SHOWN = ["image", "class", "explainer", "threshold", "fill", "complement", "canonized"]
 
@@ -11,8 +11,8 @@ SHOWN = ["image", "class", "explainer", "threshold", "fill", "complement", "cano
 @pytest.fixture
 def passes(monkeypatch):
     """Counts the calls that any explanation or score must make to reach a model."""
-    calls, normalize = [], Runner.normalize
-    monkeypatch.setattr(Runner, "normalize", lambda *args: calls.append(1) or normalize(*args))
+    calls, normalize = [], WorkingCopy.normalize
+    monkeypatch.setattr(WorkingCopy, "normalize", lambda *args: calls.append(1) or normalize(*args))
     return calls
 
 

@@ -3,43 +3,34 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # Each name is imported on first use, so that `xaikit --help` need not wait for torch.
-_HOMES = {
-    "Box": "samples",
-    "Explanation": "explanation",
-    "Model": "models",
-    "NotApplicable": "errors",
-    "Samples": "samples",
-    "XaikitError": "errors",
-    "canonize": "canonization",
-    "check": "exercises",
-    "check_axioms": "axioms",
-    "compare": "widgets.compare",
-    "configure": "catalog",
-    "evaluate": "evaluation",
-    "exercise": "exercises",
-    "explain": "explanation",
-    "explainer": "methods",
-    "explore": "widgets.explore",
-    "layer_relevance": "explanation",
-    "live": "widgets.live",
-    "load_model": "zoo",
-    "load_samples": "loading",
-    "load_scores": "runs",
-    "make_report": "runs",
-    "make_shapes": "shapes",
-    "metric": "methods",
-    "plot_scores": "plots",
-    "predict": "explanation",
-    "score": "evaluation",
-    "show": "plots",
-    "show_grids": "plots",
-    "summarize": "summary",
-    "workbench": "widgets.workbench",
-    "wrap_model": "models",
+_NAMES = {
+    "axioms": "check_axioms",
+    "core.errors": "NotApplicable XaikitError",
+    "core.methods": "explainer metric",
+    "evaluation.explanation": "Explanation explain layer_relevance predict",
+    "evaluation.plan": "evaluate",
+    "evaluation.registry": "configure",
+    "evaluation.scoring": "score",
+    "exercises": "check exercise",
+    "model.canonization": "canonize",
+    "model.wrapper": "Model wrap_model",
+    "model.zoo": "load_model",
+    "plots": "plot_scores show show_grids",
+    "runs.run": "make_report",
+    "runs.store": "load_scores",
+    "samples.containers": "Box Samples",
+    "samples.loading": "load_samples",
+    "shapes": "make_shapes",
+    "summary": "summarize",
+    "widgets.compare": "compare",
+    "widgets.explore": "explore",
+    "widgets.live": "live",
+    "widgets.workbench": "workbench",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 _MODULES = ("axioms", "explainers", "figures", "metrics", "plots", "toys")
 __all__ = list(_HOMES)
 

@@ -1,5 +1,5 @@
 """`python -m xaikit`."""
 
-from xaikit.cli import main
+from xaikit.cli.main import main
 
 main()

@@ -11,8 +11,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from xaikit.errors import XaikitError, unknown
-from xaikit.isolation import global_seed, own_modes
+from xaikit.core.errors import XaikitError, unknown
+from xaikit.core.isolation import standard_modes
+from xaikit.core.randomness import global_seed
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def exercises() -> dict[str, Exercise]:
     return EXERCISES
 
 
-@own_modes()
+@standard_modes()
 def check(function: Callable, name: str | None = None) -> Feedback:
     """Try a student's function on the exercise that has its name, or else `name`."""
     name = name or function.__name__

@@ -10,9 +10,10 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from xaikit.batches import as_samples
-from xaikit.errors import XaikitError
-from xaikit.explanation import Explanation
+from xaikit.core.errors import XaikitError
+from xaikit.core.maps import Sign, image_size
+from xaikit.evaluation.batch import as_samples
+from xaikit.evaluation.explanation import Explanation
 from xaikit.figures import (
     BLUE,
     GREY,
@@ -25,7 +26,6 @@ from xaikit.figures import (
     draw_outline,
     panels,
 )
-from xaikit.maps import Sign, image_size
 from xaikit.summary import Summary, summarize
 
 

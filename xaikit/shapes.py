@@ -9,8 +9,8 @@ import torch
 from PIL import Image, ImageDraw
 from torch import nn
 
-from xaikit.errors import XaikitError
-from xaikit.samples import Pixels, Sample, Samples
+from xaikit.core.errors import XaikitError
+from xaikit.samples.containers import Pixels, Sample, Samples
 
 CLASSES = ("circle", "square", "triangle", "cross")
 SIDE = 64

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from xaikit.catalog import CONTROLS, resolve
-from xaikit.errors import XaikitError
-from xaikit.evaluation import COLUMNS, direction
+from xaikit.core.errors import XaikitError
+from xaikit.evaluation.plan import COLUMNS
+from xaikit.evaluation.registry import CONTROLS, resolve
 
 RESAMPLES = 1999
 LEVEL = 0.05
@@ -50,9 +50,9 @@ class Summary(pd.DataFrame):
         return self.readable().to_html(classes="tex2jax_ignore mathjax_ignore")
 
 
-def number(value: float) -> str:
+def number(value: float, digits: int = 3) -> str:
     """A score with the digits that matter, or a dash if it is undefined."""
-    return "–" if math.isnan(value) else f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
+    return "–" if math.isnan(value) else f"{value:.{1 if abs(value) >= 10 else digits}f}"
 
 
 def _sentence(row: dict) -> str:
@@ -98,25 +98,14 @@ def summarize(scores: pd.DataFrame) -> Summary:
                     verdict = "unclear" if not p < LEVEL else "better" if gain > 0 else "worse"
                     control = best
                 counts = (len(known), len(values) - len(known))
-                rows.append(
-                    (
-                        model,
-                        metric,
-                        explainer,
-                        *interval(known),
-                        *counts,
-                        better,
-                        control,
-                        p,
-                        verdict,
-                    )
-                )
+                comparison = (better, control, p, verdict)
+                rows.append((model, metric, explainer, *interval(known), *counts, *comparison))
     return Summary(rows, columns=KEYS + FIELDS)
 
 
 def _direction_by_name(metric: str) -> str | None:
     try:
-        return direction(resolve(metric, "metric"))
+        return resolve(metric, "metric").better
     except XaikitError:
         return None
 

@@ -6,8 +6,8 @@ Each has one output z, so explain it with `target=1`; class 0 stands for -z.
 import torch
 from torch import nn
 
-from xaikit.errors import XaikitError
-from xaikit.layers import linear
+from xaikit.core.errors import XaikitError
+from xaikit.graph.layers import linear
 
 
 def saturating() -> nn.Sequential:

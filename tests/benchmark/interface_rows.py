@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import xaikit as xk
 from tests.benchmark.timing import Row
-from xaikit.isolation import private_copy
+from xaikit.core.isolation import private_copy
 from xaikit.widgets.board import CURVES, THRESHOLDS
 
 

@@ -18,9 +18,9 @@ import xaikit as xk
 from tests.benchmark.timing import Row
 from tests.peers import zennit_relevance
 from xaikit.axioms import AXIOMS
-from xaikit.isolation import private_copy
-from xaikit.methods import EXPLAINERS, METRICS
-from xaikit.runner import prepare
+from xaikit.core.isolation import private_copy
+from xaikit.evaluation.registry import EXPLAINERS, METRICS
+from xaikit.model.cache import prepare
 
 QUIET = {"disable_warnings": True, "normalise": False}
 FAMILIES = ["excitation_backprop", "lrp_alpha2_beta1", "lrp_epsilon_plus"]
@@ -36,7 +36,7 @@ class Setting:
         self.images, self.target, self.masks = blob.images, blob.target, blob.masks
         self.samples = xk.Samples(self.images, self.target, self.masks)
         self.side = self.images.shape[-1]
-        self.batch = prepare(self.model).chunk  # the fastest batch size for the peers too
+        self.batch = prepare(self.model).passes.size  # the fastest batch size for the peers too
 
         self.net = private_copy(self.model.net)
         if name != "shapes":  # Zennit knows torchvision's classes, not timm's

@@ -2,7 +2,7 @@ import pytest
 
 import xaikit as xk
 from tests.lessons.harness import Lesson
-from xaikit.maps import correlation
+from xaikit.core.maps import correlation
 
 EB, A2B1, PLUS = "excitation_backprop", "lrp_alpha2_beta1", "lrp_epsilon_plus"
 

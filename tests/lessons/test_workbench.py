@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 import xaikit as xk
 from tests.browser import chromium, jupyter_lab, run_notebook
 from tests.lessons.harness import Lesson, drive
-from xaikit.samples import Box
+from xaikit.samples.containers import Box
 
 
 def sideways_jpeg():

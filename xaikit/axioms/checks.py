@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xaikit.axioms.trials import ROUNDING, Case, Evidence, Subject, Trial
+from xaikit.axioms.trials import ROUNDING, Candidate, Evidence, Example, Trial
 from xaikit.axioms.twins import make_twins, sibling
-from xaikit.errors import NotApplicable
-from xaikit.graph import build
-from xaikit.models import two_sided
-from xaikit.runner import Runner
+from xaikit.core.errors import NotApplicable
+from xaikit.graph.nodes import build
+from xaikit.model.outputs import two_sided
+from xaikit.model.working import WorkingCopy
 
 CANDIDATES = 8  # features tried on the model, for each that is put to the explainer
 
@@ -43,12 +43,12 @@ class Rewired(nn.Module):
 
 @dataclass
 class Bench:
-    """The model, the cases, and the networks made from the model, which all explainers share."""
+    """The model, the examples, and the networks made from the model, which all explainers share."""
 
-    model: Runner
-    cases: list[Case]
+    model: WorkingCopy
+    examples: list[Example]
     seed: int
-    twin: Runner | None
+    twin: WorkingCopy | None
 
     def features(self, count: int, draw: int = 0, allowed: Tensor | None = None) -> list[Tensor]:
         """Masks of random features: entries of a vector, or patches of an image.
@@ -57,12 +57,12 @@ class Bench:
         """
         shape, random = self.model.shape, torch.Generator().manual_seed(1000 * self.seed + draw)
         if len(shape) != 3:
-            grids = [torch.arange(self.cases[0].x.numel()).view(shape)]
+            grids = [torch.arange(self.examples[0].x.numel()).view(shape)]
         else:
             y, x = torch.arange(shape[1])[:, None], torch.arange(shape[2])
             sides = (max(1, min(shape[1:]) // 8), 1)
             grids = [(y // side * shape[2] + x // side)[None] for side in sides]
-        for grid in (grid.to(self.model.like.device) for grid in grids):
+        for grid in (grid.to(self.model.device) for grid in grids):
             free = grid.unique()
             free = free if allowed is None else free[~torch.isin(free, grid[~allowed])]
             if len(free):
@@ -71,46 +71,49 @@ class Bench:
                 ]
         return []
 
-    @cached_property
-    def original(self) -> Runner:
-        return sibling(self.model, self.model.net)
+    @property
+    def some_examples(self) -> list[Example]:
+        """Half of them, for the checks that explain each many times."""
+        return self.examples[: max(1, len(self.examples) // 2)]
 
     @cached_property
-    def rebuilt(self) -> Runner:
-        return sibling(self.model, build(self.model.graph(), named=True), output=None)
+    def rebuilt(self) -> WorkingCopy:
+        return sibling(self.model, build(self.model.graph), output=None)
 
     @cached_property
-    def twins(self) -> dict[str, Runner]:
+    def twins(self) -> dict[str, WorkingCopy]:
         try:
-            return make_twins(self.model, torch.cat([case.x for case in self.cases]), self.seed)
+            return make_twins(
+                self.model, torch.cat([example.x for example in self.examples]), self.seed
+            )
         except NotApplicable as error:
-            raise NotApplicable("This model cannot be traced. Supply a twin with twin=.") from error
+            raise NotApplicable("This model has no graph. Supply a twin with twin=.") from error
 
-    def rewired(self, before: Callable) -> Runner:
+    def rewired(self, before: Callable) -> WorkingCopy:
         """The model behind a function. Vectors are normalised after it, as features differ."""
         model = self.model
         if len(model.shape) == 3:
             return sibling(model, Rewired(model.net, before, lambda y: y))
         shape = (-1, *[1] * (len(model.shape) - 1))
-        mean, std = (values.to(model.like).view(shape) for values in (model.mean, model.std))
+        mean, std = (model.as_input(values).view(shape) for values in (model.mean, model.std))
         net = Rewired(model.net, lambda x: (before(x) - mean) / std, lambda y: y)
         return sibling(model, net, mean=0.0, std=1.0)
 
     @cached_property
-    def blinded(self) -> list[tuple[Tensor, Runner]]:
+    def blinded(self) -> list[tuple[Tensor, WorkingCopy]]:
         """Features, each with a model that ignores it."""
-        keeps = [(~mask).to(self.model.like) for mask in self.features(min(3, len(self.cases)))]
+        keeps = [self.model.as_input(~mask) for mask in self.features(min(3, len(self.examples)))]
         return [(keep == 0, self.rewired(lambda x, keep=keep: x * keep)) for keep in keeps]
 
     @cached_property
-    def mirrored(self) -> Runner:
+    def mirrored(self) -> WorkingCopy:
         return self.rewired(_symmetric)
 
     @cached_property
-    def mixed(self) -> Runner:
+    def mixed(self) -> WorkingCopy:
         """A model with each class twice: as it was, and mixed with the class before it."""
         net, pick = self.model.net, self.model.pick
-        if self.model.scores(self.cases[0].x)[1]:  # it ends in a softmax, which its graph drops
+        if self.model.outputs.activation:  # it ends in a softmax, which its graph drops
             with suppress(NotApplicable):
                 net = self.rebuilt.net
 
@@ -122,17 +125,17 @@ class Bench:
         return sibling(self.model, Rewired(net, lambda x: x, mix), classes=None, output=None)
 
 
-def sensitivity(bench: Bench, subject: Subject) -> Iterator[Trial]:
+def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """If input and baseline differ in one feature and the outputs differ, it gets attribution."""
     model = bench.model
 
     def pair(x: Tensor, start: Tensor, feature: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
         return (x.where(feature, start), start) if alone else (x, start.where(feature, x))
 
-    def measure(feature: Tensor, alone: bool, subject: Subject, case: Case) -> Evidence:
-        x, start = pair(case.x, subject.baseline(model, case.x), feature, alone)
-        here, there = model.logit(torch.cat([x, start]), case.target)
-        a = subject.explain(model, x, case.target, start)
+    def measure(feature: Tensor, alone: bool, candidate: Candidate, example: Example) -> Evidence:
+        x, start = pair(example.x, candidate.baseline(model, example.x), feature, alone)
+        here, there = model.logit(torch.cat([x, start]), example.target)
+        a = candidate.explain(model, x, example.target, start)
         story = (
             f"Input and baseline differ only in {_name(feature)}. The output goes from "
             f"{there:.4g} to {here:.4g}, yet that feature gets no attribution."
@@ -141,107 +144,121 @@ def sensitivity(bench: Bench, subject: Subject) -> Iterator[Trial]:
         inputs = {"baseline": start, "input": x}
         return Evidence(noticed, here - there, story, [model], inputs, {"attribution": a})
 
-    for draw, case in enumerate(bench.cases):
-        start = subject.baseline(model, case.x)
+    for draw, example in enumerate(bench.examples):
+        start = candidate.baseline(model, example.x)
         searches = {True: bench.features(CANDIDATES, draw)}
-        # An explainer that takes no baseline must answer for any: also the input itself, less
-        # a feature that was given nothing. A user's function may have its baseline built in.
-        if "baseline" not in subject.method.settings and not subject.steps:
-            ignored = subject.explain(model, case.x, case.target)[0] == 0
+        # An explainer that takes no baseline must hold for any: also for the input without one
+        # feature that got no attribution. A user's function may have its baseline built in.
+        if "baseline" not in candidate.method.settings and not candidate.steps:
+            ignored = candidate.explain(model, example.x, example.target)[0] == 0
             ignored = ignored.all(0, keepdim=True) if ignored.ndim == 3 else ignored
             with suppress(NotApplicable):  # a function may divide by zero on the baseline
-                if subject.method.built_in or subject.explain(model, start, case.target).any():
+                if (
+                    candidate.method.trusted
+                    or candidate.explain(model, start, example.target).any()
+                ):
                     searches = {False: bench.features(CANDIDATES, draw, ignored)} | searches
         for alone, features in searches.items():
-            pairs = [torch.cat(pair(case.x, start, feature, alone)) for feature in features]
+            pairs = [torch.cat(pair(example.x, start, feature, alone)) for feature in features]
             if pairs:
-                logits = model.logit(torch.cat(pairs), case.target).view(-1, 2)
+                logits = model.logit(torch.cat(pairs), example.target).view(-1, 2)
                 changes = logits.diff().abs()[:, 0] - 10 * ROUNDING * logits.abs().amax(1)
                 if changes.max() > 0:
                     feature = features[int(changes.argmax())]
-                    yield Trial(case, _name(feature), partial(measure, feature, alone))
+                    yield Trial(example, _name(feature), partial(measure, feature, alone))
 
 
-def implementation_invariance(bench: Bench, subject: Subject) -> Iterator[Trial]:
+def implementation_invariance(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """Networks with equal outputs on all inputs get equal attributions."""
-    model, cases = bench.original, bench.cases
+    model, examples = bench.model, bench.examples
 
-    def measure(name: str, twin: Runner, subject: Subject, case: Case) -> Evidence:
-        a, b = (subject.explain(net, case.x, case.target) for net in (model, twin))
+    def measure(name: str, twin: WorkingCopy, candidate: Candidate, example: Example) -> Evidence:
+        a, b = (candidate.explain(net, example.x, example.target) for net in (model, twin))
         story = f"The model and a twin ({name}) give the same outputs, but other attributions."
         shown = {"on the model": a, f"on the twin: {name}": b}
-        return Evidence(b, a, story, [model, twin], {"input": case.x}, shown)
+        return Evidence(b, a, story, [model, twin], {"input": example.x}, shown)
 
     if bench.twin:
         twins = {"supplied": bench.twin}
     else:
-        twins, cases = bench.twins, cases[: max(1, len(cases) // 2)]
-        if not subject.method.built_in:  # it may hook modules that a graph spells as functions
+        twins, examples = bench.twins, bench.some_examples
+        if not candidate.method.trusted:  # it may hook modules that a graph spells as functions
             twins = {"rebuilt from its graph": bench.rebuilt} | twins
-    for case in cases:
-        yield from (Trial(case, name, partial(measure, name, net)) for name, net in twins.items())
+    for example in examples:
+        yield from (
+            Trial(example, name, partial(measure, name, net)) for name, net in twins.items()
+        )
 
 
-def completeness(bench: Bench, subject: Subject) -> Iterator[Trial]:
+def completeness(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """The attributions add up to F(x) - F(baseline)."""
     model = bench.model
 
-    def measure(subject: Subject, case: Case) -> Evidence:
-        start, a = subject.baseline(model, case.x), subject.in_logits(model, case.x, case.target)
-        here, there = model.logit(torch.cat([case.x, start]), case.target)
+    def measure(candidate: Candidate, example: Example) -> Evidence:
+        start, a = (
+            candidate.baseline(model, example.x),
+            candidate.in_logits(model, example.x, example.target),
+        )
+        here, there = model.logit(torch.cat([example.x, start]), example.target)
         story = (
             f"The attributions add up to {a.sum():.4g}, but the output changes by "
             f"{here - there:.4g} from the baseline to the input."
         )
         rounding = ROUNDING * float(here.abs() + there.abs() + a.abs().sum())
-        inputs = {"baseline": start, "input": case.x}
+        inputs = {"baseline": start, "input": example.x}
         return Evidence(a.sum(), here - there, story, [model], inputs, {"attribution": a}, rounding)
 
-    tolerance = 0.01 if subject.steps else 0.001
-    return (Trial(case, "", measure, tolerance) for case in bench.cases)
+    tolerance = 0.01 if candidate.steps else 0.001
+    return (Trial(example, "", measure, tolerance) for example in bench.examples)
 
 
-def dummy(bench: Bench, subject: Subject) -> Iterator[Trial]:
+def dummy(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """A feature that the output never depends on gets no attribution."""
 
-    def measure(feature: Tensor, model: Runner, subject: Subject, case: Case) -> Evidence:
-        a = subject.explain(model, case.x, case.target, subject.baseline(bench.model, case.x))
+    def measure(
+        feature: Tensor, model: WorkingCopy, candidate: Candidate, example: Example
+    ) -> Evidence:
+        a = candidate.explain(
+            model, example.x, example.target, candidate.baseline(bench.model, example.x)
+        )
         story = f"The model was rewired to ignore {_name(feature)}, which still gets attribution."
         shown = {"attribution": a, "on the ignored feature": a * feature}
-        return Evidence(a, a * ~feature, story, [model], {"input": case.x}, shown)
+        return Evidence(a, a * ~feature, story, [model], {"input": example.x}, shown)
 
-    for index, case in enumerate(bench.cases):
+    for index, example in enumerate(bench.examples):
         feature, model = bench.blinded[index % len(bench.blinded)]
-        yield Trial(case, _name(feature), partial(measure, feature, model), tolerance=1e-6)
+        yield Trial(example, _name(feature), partial(measure, feature, model), tolerance=1e-6)
 
 
-def linearity(bench: Bench, subject: Subject) -> Iterator[Trial]:
+def linearity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """The attribution for a F + b G is a times that for F, plus b times that for G."""
     model, count = bench.mixed, bench.model.labels.count
 
-    def measure(subject: Subject, case: Case) -> Evidence:
-        targets = (case.target, (case.target - 1) % count, case.target + count)
-        f, g, whole = (subject.in_logits(model, case.x, target) for target in targets)
+    def measure(candidate: Candidate, example: Example) -> Evidence:
+        targets = (example.target, (example.target - 1) % count, example.target + count)
+        f, g, whole = (candidate.in_logits(model, example.x, target) for target in targets)
         story = (
             f"With F and G the logits of classes {int(targets[0])} and {int(targets[1])}, the "
             "attribution for 0.5 F - 2 G is not the same mix of their attributions."
         )
         shown = {"attribution of the mix": whole, "mix of the attributions": 0.5 * f - 2 * g}
         rounding = ROUNDING * float(f.abs().sum() + g.abs().sum())
-        return Evidence(whole, 0.5 * f - 2 * g, story, [model], {"input": case.x}, shown, rounding)
+        return Evidence(
+            whole, 0.5 * f - 2 * g, story, [model], {"input": example.x}, shown, rounding
+        )
 
-    return (Trial(case, "", measure) for case in bench.cases[: max(1, len(bench.cases) // 2)])
+    return (Trial(example, "", measure) for example in bench.some_examples)
 
 
-def symmetry(bench: Bench, subject: Subject) -> Iterator[Trial]:
+def symmetry(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """Features that the model treats alike, with equal values and baselines, get equal shares."""
     if bench.model.shape[-1] < 2:
         raise NotApplicable("Symmetry needs two features to swap.")
     model = bench.mirrored
 
-    def measure(subject: Subject, case: Case) -> Evidence:
-        x, start = _symmetric(case.x), _symmetric(subject.baseline(bench.model, case.x))
-        a = subject.explain(model, x, case.target, start)
+    def measure(candidate: Candidate, example: Example) -> Evidence:
+        x, start = _symmetric(example.x), _symmetric(candidate.baseline(bench.model, example.x))
+        a = candidate.explain(model, x, example.target, start)
         story = (
             "The model was rewired to see only the mean of each feature and its mirror image. "
             "The input is its own mirror image, but the attribution is not."
@@ -249,7 +266,7 @@ def symmetry(bench: Bench, subject: Subject) -> Iterator[Trial]:
         shown = {"attribution": a, "its mirror image": a.flip(-1)}
         return Evidence(a, a.flip(-1), story, [model], {"input": x}, shown)
 
-    return (Trial(case, "", measure) for case in bench.cases)
+    return (Trial(example, "", measure) for example in bench.examples)
 
 
 AXIOMS = {

@@ -6,11 +6,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xaikit.axioms.trials import Evidence, Subject, Trial
-from xaikit.errors import XaikitError
+from xaikit.axioms.trials import Candidate, Evidence, Trial
+from xaikit.core.errors import XaikitError
+from xaikit.core.isolation import standard_modes
+from xaikit.core.maps import to_relevance
 from xaikit.figures import BLUE, Figure, caption, draw_heatmap, draw_image, draw_outline, panels
-from xaikit.isolation import own_modes
-from xaikit.maps import to_relevance
 
 COLUMNS = ["explainer", "axiom", "violated", "verdict", "gap", "tries", "reason", "counterexample"]
 
@@ -21,18 +21,18 @@ class Counterexample:
     `models`, `inputs`, `target` and `attributions` hold the case, and `story` tells it.
     """
 
-    def __init__(self, axiom: str, subject: Subject, trial: Trial, evidence: Evidence) -> None:
-        self.axiom, self.explainer, self.image = axiom, subject.method, trial.case.name
-        self.models, self.target = evidence.models, int(trial.case.target)
+    def __init__(self, axiom: str, candidate: Candidate, trial: Trial, evidence: Evidence) -> None:
+        self.axiom, self.explainer, self.image = axiom, candidate.method, trial.example.name
+        self.models, self.target = evidence.models, int(trial.example.target)
         self.inputs = {name: x.cpu() for name, x in evidence.inputs.items()}
         self.attributions = {name: a.cpu() for name, a in evidence.attributions.items()}
         self.story, self.gap = evidence.story, evidence.gap
-        self._trial, self._fill = trial, subject.fill
+        self._trial, self._fill = trial, candidate.fill
 
-    @own_modes()
+    @standard_modes()
     def replay(self) -> float:
         """Run the explainer on the case once more, and return the gap."""
-        return self._trial.measure(Subject(self.explainer, self._fill), self._trial.case).gap
+        return self._trial.measure(Candidate(self.explainer, self._fill), self._trial.example).gap
 
     def draw(self) -> Figure:
         """The inputs and the attributions side by side, the attributions on one scale."""

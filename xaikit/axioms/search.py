@@ -12,26 +12,18 @@ from torch import nn
 
 from xaikit.axioms.checks import AXIOMS, Bench
 from xaikit.axioms.results import COLUMNS, Counterexample, Verdicts
-from xaikit.axioms.trials import (
-    LARGE,
-    SMALL,
-    Case,
-    Evidence,
-    Subject,
-    Trial,
-    judge,
-)
+from xaikit.axioms.trials import LARGE, SMALL, Candidate, Evidence, Example, Trial, judge
 from xaikit.axioms.twins import require_equal
-from xaikit.batches import as_samples, read_batch, runner_for
-from xaikit.catalog import resolve_all
-from xaikit.errors import NotApplicable, XaikitError, unknown
-from xaikit.explanation import settings_used
-from xaikit.fills import Baseline
-from xaikit.isolation import own_modes
-from xaikit.methods import Method
-from xaikit.models import wrap_model
-from xaikit.runner import Runner
-from xaikit.samples import Samples, per_image
+from xaikit.core.errors import NotApplicable, XaikitError, unknown
+from xaikit.core.isolation import standard_modes
+from xaikit.core.methods import Method
+from xaikit.evaluation.batch import as_samples, read_batch, working_copy_for
+from xaikit.evaluation.explanation import settings_used
+from xaikit.evaluation.registry import resolve_all
+from xaikit.model.fills import Baseline
+from xaikit.model.working import WorkingCopy
+from xaikit.model.wrapper import wrap_model
+from xaikit.samples.containers import Samples, per_image
 
 MOST_INPUTS = 256
 NOTHING_TO_TRY = {
@@ -40,7 +32,7 @@ NOTHING_TO_TRY = {
 }
 
 
-@own_modes()
+@standard_modes()
 def check_axioms(
     model: nn.Module,
     samples: Any,
@@ -57,7 +49,7 @@ def check_axioms(
 
     explainers: names, functions(model, images, target) or Captum classes; a dict names them.
     twin: a network with the same outputs, to compare with in place of the twins made for you.
-    baseline: handed to the explainers that take one, and held against the others. By default
+    baseline: handed to the explainers that take one, and assumed for the others. By default
         each explainer's own, else black.
     inputs: how many of the samples to draw. By default 2 photos, 6 small images or 16 vectors.
     """
@@ -73,83 +65,84 @@ def check_axioms(
     methods = resolve_all(explainers, "explainer", samples.names)
     if not (methods and axioms):
         raise XaikitError("Name at least one explainer and one axiom.")
-    runner = runner_for(wrap_model(model, precision="float32"), samples)
-    bench = Bench(runner, _cases(runner, samples, target, inputs, seed), seed, None)
+    working = working_copy_for(wrap_model(model, precision="float32"), samples)
+    bench = Bench(working, _examples(working, samples, target, inputs, seed), seed, None)
     if twin is not None:
-        bench.twin = Runner(wrap_model(twin, precision="float32"), runner.shape, tuned=False)
-        require_equal(runner, bench.twin, torch.cat([case.x for case in bench.cases]))
+        bench.twin = WorkingCopy(wrap_model(twin, precision="float32"), working.shape)
+        require_equal(working, bench.twin, torch.cat([example.x for example in bench.examples]))
 
+    working.expect(len(bench.examples) * len(axioms) * sum(method.passes for method in methods))
     rows, log = [], []
     for method in methods:
-        subject = _subject(method, baseline)
+        candidate = _candidate(method, baseline)
         for axiom in axioms:
             try:
-                row, tried = _search(bench, subject, axiom)
+                row, tried = _search(bench, candidate, axiom)
             except NotApplicable as error:
                 row, tried = (False, "not applicable", math.nan, 0, str(error), None), []
             rows.append((method.name, axiom, *row))
-            log += [(method.name, axiom, t.case.name, t.what, e.gap) for t, e in tried]
+            log += [(method.name, axiom, t.example.name, t.what, e.gap) for t, e in tried]
     verdicts = Verdicts(rows, columns=COLUMNS)
     verdicts.trials = pd.DataFrame(log, columns=["explainer", "axiom", "image", "trial", "gap"])
     return verdicts
 
 
-def _cases(model: Runner, samples: Samples, target: Any, count: Any, seed: int) -> list[Case]:
+def _examples(
+    model: WorkingCopy, samples: Samples, target: Any, count: Any, seed: int
+) -> list[Example]:
     """Some of the samples. Too few vectors are made up to the count with random ones near them."""
     size, random = math.prod(model.shape), torch.Generator().manual_seed(seed)
     count = count or (2 if size > LARGE else 6 if size > SMALL else 16)
     chosen = sorted(torch.randperm(len(samples), generator=random)[:count].tolist())
     targets = per_image(target, len(samples), "targets")
-    batch: Any = read_batch(model, samples[chosen], [targets[i] for i in chosen])
-    given = list(map(Case, batch.names, batch.images.split(1), batch.target.split(1)))
-    cases, spread = list(given), batch.images.abs().max() or 1
-    while len(model.shape) == 1 and len(cases) < count:
-        case = given[len(cases) % len(given)]
-        x = case.x + spread * torch.randn(case.x.shape, generator=random).to(case.x)
-        cases.append(Case(f"near {case.name} ({len(cases)})", x, case.target, given=False))
-    return cases
+    batch = read_batch(samples[chosen], [model], [targets[i] for i in chosen])
+    images, (classes, _) = batch.images(model), batch.targets_and_masks(model, model)
+    given = list(map(Example, batch.names, images.split(1), classes.split(1)))
+    examples, spread = list(given), images.abs().max() or 1
+    while len(model.shape) == 1 and len(examples) < count:
+        near = given[len(examples) % len(given)]
+        x = near.x + spread * torch.randn(near.x.shape, generator=random).to(near.x)
+        examples.append(Example(f"near {near.name} ({len(examples)})", x, near.target, given=False))
+    return examples
 
 
-def _subject(method: Method, baseline: Any) -> Subject:
+def _candidate(method: Method, baseline: Any) -> Candidate:
     """The explainer, with the baseline that it is held to."""
     if baseline is not None and "baseline" in method.settings and "baseline" not in method.chosen:
         method = method.using(baseline=baseline)
-    captum = getattr(method.function, "options", {}).get("baselines")
-    fills = (method.settings.get("baseline"), captum, baseline, "black")
-    return Subject(method, next(fill for fill in fills if fill is not None))
+    fills = (method.settings.get("baseline"), method.chosen.get("baselines"), baseline, "black")
+    return Candidate(method, next(fill for fill in fills if fill is not None))
 
 
-def _search(bench: Bench, subject: Subject, axiom: str) -> tuple[tuple, list]:
+def _search(bench: Bench, candidate: Candidate, axiom: str) -> tuple[tuple, list]:
     """The verdict's columns, and the trials with their evidence."""
-    first, method = bench.cases[0], subject.method
-    subject.explain(bench.model, first.x, first.target)  # a fault on the user's own model is raised
-    if method.family == "CAM" and not (bench.twin and axiom == "implementation_invariance"):
+    first, method = bench.examples[0], candidate.method
+    candidate.explain(
+        bench.model, first.x, first.target
+    )  # a fault on the user's own model is raised
+    if method.reads_layer and not (bench.twin and axiom == "implementation_invariance"):
         layer = settings_used(method, bench.model)["layer"]  # the same one in every network
         if not layer.startswith("@"):  # an operation without a module is numbered anew in each
-            subject = replace(subject, method=method.using(layer=layer))
+            candidate = replace(candidate, method=method.using(layer=layer))
     tried: list[tuple[Trial, Evidence]] = []
     failure = ""
-    for trial in AXIOMS[axiom](bench, subject):
+    for trial in AXIOMS[axiom](bench, candidate):
         try:
-            tried.append((trial, trial.measure(subject, trial.case)))
+            tried.append((trial, trial.measure(candidate, trial.example)))
         except (NotApplicable, AttributeError, LookupError, RuntimeError, TypeError) as error:
             failure = f"It could not run in every trial ({type(error).__name__}: {error})."
     if not tried:
         raise NotApplicable(failure or NOTHING_TO_TRY[axiom])
 
     worst, excuse = 0.0, ""
-    for trial, evidence in sorted(tried, key=lambda pair: (not pair[0].case.given, -pair[1].gap)):
-        excused, gap, note = judge(subject, trial, evidence, bench.seed)
+    for trial, evidence in sorted(
+        tried, key=lambda pair: (not pair[0].example.given, -pair[1].gap)
+    ):
+        excused, gap, note = judge(candidate, trial, evidence, bench.seed)
         if not excused:
-            found = Counterexample(axiom, subject, trial, evidence)
-            return (
-                True,
-                "violated",
-                gap,
-                len(tried),
-                f"{found.story} {note}".strip(),
-                found,
-            ), tried
+            found = Counterexample(axiom, candidate, trial, evidence)
+            reason = f"{found.story} {note}".strip()
+            return (True, "violated", gap, len(tried), reason, found), tried
         excuse = note if note and (gap > worst or not excuse) else excuse
         worst = max(worst, gap)
     verdict = f"no counterexample in {len(tried)} {'try' if len(tried) == 1 else 'tries'}"

@@ -1,6 +1,5 @@
 """One try at breaking an axiom, and how a real breach is told from error and noise."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,23 +9,23 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from xaikit.errors import NotApplicable
-from xaikit.explanation import attribute
-from xaikit.fills import filler
-from xaikit.foreign import FromCaptum
-from xaikit.isolation import digest
-from xaikit.methods import Method
-from xaikit.runner import Runner
+from xaikit.core.errors import NotApplicable
+from xaikit.core.methods import Method
+from xaikit.core.randomness import digest
+from xaikit.evaluation.explanation import attribute
+from xaikit.model.fills import filler
+from xaikit.model.working import WorkingCopy
 
 TOLERANCE = 0.01  # a smaller gap is not pursued
 ROUNDING = 1e-5  # of the numbers that were added up
 NUDGE = 1e-6  # of the largest input value: above float32's rounding, and far below what matters
 LARGE, SMALL = 50_000, 1000  # values in one input: more is a photo, and fewer a toy
 CHANCE = 1e-5  # that noise passes for a breach, at each look
+SURELY_NOISE, SURELY_REAL = 1.5, 6  # standard errors between the mean gap and zero
 
 
 @dataclass(frozen=True)
-class Case:
+class Example:
     """One input, as a batch of one, and the class to explain."""
 
     name: str
@@ -36,51 +35,44 @@ class Case:
 
 
 @dataclass
-class Subject:
+class Candidate:
     """The explainer under test. It remembers its answers."""
 
     method: Method
     fill: Any
     answers: dict[tuple, Tensor] = field(default_factory=dict)
 
-    def baseline(self, model: Runner, x: Tensor) -> Tensor:
+    def baseline(self, model: WorkingCopy, x: Tensor) -> Tensor:
         return filler(model, x, self.fill)
 
-    def explain(self, model: Runner, x: Tensor, target: Tensor, start: Any = None) -> Tensor:
+    def explain(self, model: WorkingCopy, x: Tensor, target: Tensor, start: Any = None) -> Tensor:
         """The attribution. `start` holds the baseline still, where it would follow the image."""
         method, key = self.method, (model, digest(x, target, x if start is None else start))
-        can_take = method.built_in or isinstance(self.fill, Tensor)
+        can_take = method.trusted or isinstance(self.fill, Tensor)
         if start is not None and can_take and "baseline" in method.settings:
             method = method.using(baseline=start)
-        if method.family == "CAM" and method.settings.get("layer"):
+        if method.reads_layer and method.settings["layer"]:
             prefix = getattr(model.net, "layer_prefix", "")
             method = method.using(layer=prefix + method.settings["layer"])
         if key not in self.answers:
-            self.answers[key] = attribute(method, model, x.to(model.like), target).to(x)
+            self.answers[key] = attribute(method, model, model.as_input(x), target).to(x)
         if not self.answers[key].isfinite().all():
             raise NotApplicable(f"{method.name} gave attributions that are not finite.")
         return self.answers[key]
 
-    def in_logits(self, model: Runner, x: Tensor, target: Tensor) -> Tensor:
+    def in_logits(self, model: WorkingCopy, x: Tensor, target: Tensor) -> Tensor:
         """Rule-based explainers share out a relevance of 1, which stands for the logit."""
-        scale = model.logit(x, target) if self.method.family == "rule-based" else 1
+        scale = model.logit(x, target) if self.method.propagates else 1
         return scale * self.explain(model, x, target)
 
     @property
     def steps(self) -> int | None:
         """The number of steps, if the explainer approximates an integral."""
-        settings = self.method.settings
-        if isinstance(captum := self.method.function, FromCaptum):
-            found = inspect.signature(captum.kind.attribute).parameters  # type: ignore[attr-defined]
-            settings = {name: p.default for name, p in found.items()} | captum.options
-        return settings.get("steps", settings.get("n_steps"))
+        return self.method.settings.get("steps", self.method.settings.get("n_steps"))
 
-    def with_steps(self, steps: int) -> "Subject":
-        if isinstance(captum := self.method.function, FromCaptum):
-            finer = FromCaptum(captum.kind, captum.options | {"n_steps": steps})
-            return Subject(replace(self.method, function=finer), self.fill)
+    def with_steps(self, steps: int) -> "Candidate":
         name = "steps" if "steps" in self.method.settings else "n_steps"
-        return Subject(replace(self.method, chosen=self.method.chosen | {name: steps}), self.fill)
+        return Candidate(replace(self.method, chosen=self.method.chosen | {name: steps}), self.fill)
 
 
 @dataclass
@@ -90,14 +82,14 @@ class Evidence:
     found: Tensor
     required: Tensor
     story: str
-    models: list[Runner]
+    models: list[WorkingCopy]
     inputs: dict[str, Tensor]
     attributions: dict[str, Tensor]
     rounding: float = 0.0
 
     @property
     def gap(self) -> float:
-        """Their distance as a share of the larger: 0 if equal, 1 if one is zero, 2 if opposite."""
+        """Their distance over the larger of them: 0 if equal, 1 if one is zero, 2 if opposite."""
         distance = float((self.found - self.required).abs().sum())
         return 0.0 if distance <= self.rounding else distance / self.size
 
@@ -108,47 +100,49 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Trial:
-    case: Case
+    example: Example
     what: str
-    measure: Callable[[Subject, Case], Evidence]
+    measure: Callable[[Candidate, Example], Evidence]
     tolerance: float = TOLERANCE
 
 
-def judge(subject: Subject, trial: Trial, evidence: Evidence, seed: int) -> tuple[bool, float, str]:
+def judge(
+    candidate: Candidate, trial: Trial, evidence: Evidence, seed: int
+) -> tuple[bool, float, str]:
     """Whether the gap is excused, how much of it is left, and why."""
     gap, note, has_path = evidence.gap, "", "baseline" in evidence.inputs
     if gap <= trial.tolerance:
         return True, gap, note
-    if has_path and subject.steps:
-        excused, gap, note = by_quadrature(subject, trial, evidence)
+    if has_path and candidate.steps:
+        excused, gap, note = by_quadrature(candidate, trial, evidence)
         if excused:
             return True, gap, note
-    elif has_path and not subject.method.built_in and by_hidden_steps(trial, evidence):
+    elif has_path and not candidate.method.trusted and by_hidden_steps(trial, evidence):
         advice = "Give the function a parameter `steps` for a closer look."
         return True, gap, f"A gap of {gap:.1%} may be quadrature error. {advice}"
-    if by_chance(subject, trial, seed):
+    if by_chance(candidate, trial, seed):
         return True, gap, f"A gap of {gap:.1%} cannot be told from sampling or rounding."
     return False, gap, note
 
 
-def by_quadrature(subject: Subject, trial: Trial, first: Evidence) -> tuple[bool, float, str]:
+def by_quadrature(candidate: Candidate, trial: Trial, first: Evidence) -> tuple[bool, float, str]:
     """Double the steps. Returns whether too few explain the gap, the gap left, and a note.
 
     The gap is real only if it is far larger than both the changes that the last two doublings
     made and the error of a plain midpoint sum on the same path.
     """
-    own = subject.steps or 0
-    limit = 128 if trial.case.x.numel() > LARGE else 512
+    own = candidate.steps or 0
+    limit = 128 if trial.example.x.numel() > LARGE else 512
     steps, sums = max(own, 16), [first]
     while len(sums) < 3 or steps < limit:
         steps *= 2
-        sums.append(last := trial.measure(subject.with_steps(steps), trial.case))
+        sums.append(last := trial.measure(candidate.with_steps(steps), trial.example))
         note = f"The gap is {first.gap:.1%} at {own} steps and {last.gap:.1%} at {steps}"
         if last.gap <= TOLERANCE:
             return True, last.gap, f"{note}: quadrature error."
     moves = torch.stack([evidence.found for evidence in sums[-3:]]).diff(dim=0).abs().max()
     excess = (last.gap - TOLERANCE) * last.size
-    if excess > 2 * moves and excess > 2 * _midpoint_sum(last, trial.case.target, steps)[1]:
+    if excess > 2 * moves and excess > 2 * _midpoint_sum(last, trial.example.target, steps)[1]:
         return False, first.gap, f"{note}, so more steps do not close it."
     return True, last.gap, f"{note}: within the quadrature error of this path."
 
@@ -158,46 +152,47 @@ def by_hidden_steps(trial: Trial, evidence: Evidence) -> bool:
 
     It must resemble a midpoint sum of 32 steps, and miss by no more than such a sum may.
     """
-    integral, error = _midpoint_sum(evidence, trial.case.target, 32)
+    integral, error = _midpoint_sum(evidence, trial.example.target, 32)
     found = evidence.attributions["attribution"]
     integral = integral.sum_to_size(found.shape)
-    alike = (found * integral).sum() > 0.8 * found.norm() * integral.norm()
-    return bool(alike) and (evidence.gap - TOLERANCE) * evidence.size <= 2 * error
+    resembles = (found * integral).sum() > 0.8 * found.norm() * integral.norm()
+    return bool(resembles) and (evidence.gap - TOLERANCE) * evidence.size <= 2 * error
 
 
 def _midpoint_sum(evidence: Evidence, target: Tensor, steps: int) -> tuple[Tensor, float]:
     """Integrated Gradients, and its error in the sum plus the spread of its steps' errors."""
     (model,), x, start = evidence.models, evidence.inputs["input"], evidence.inputs["baseline"]
-    integral, parts = 0 * x, []
-    for part in model.chunks(steps):
-        alphas = torch.arange(part.start, part.stop + 1).to(x) / steps
-        edges = start + alphas.view(-1, *[1] * (x.ndim - 1)) * (x - start)
-        terms = model.gradient((edges[1:] + edges[:-1]) / 2, target) * (x - start) / steps
-        integral += terms.sum(0)
-        parts.append(terms.flatten(1).sum(1) - model.logit(edges, target).diff())
-    errors = torch.cat(parts)
+    step, integral, claimed = (x - start) / steps, torch.zeros_like(x), []
+    midpoints = (start + (i + 0.5) * step for i in range(steps))
+    for gradient in model.each(model.gradient, midpoints, target):
+        integral += gradient * step
+        claimed.append((gradient * step).sum())
+    logits = model.each(model.logit, (start + i * step for i in range(steps + 1)), target)
+    errors = torch.stack(claimed) - torch.cat(list(logits)).diff()
     return integral, float(errors.sum().abs() + errors.norm())
 
 
-def by_chance(subject: Subject, trial: Trial, seed: int) -> bool:
+def by_chance(candidate: Candidate, trial: Trial, seed: int) -> bool:
     """Whether the gap is noise: it does not persist on inputs that differ in their last digits.
 
     Such a nudge gives a random explainer new draws, and settles anew each ReLU kink and each
     max-pool tie that rounding decides. A real breach stays, and passes a t-test.
     """
-    x, random, residuals, sizes = trial.case.x, torch.Generator().manual_seed(seed), [], []
+    x, random, residuals, sizes = trial.example.x, torch.Generator().manual_seed(seed), [], []
     # On a small network a random function has few outcomes, and may repeat one many times.
-    least = 3 if subject.method.built_in or x.numel() > SMALL else 64
+    least = 3 if candidate.method.trusted or x.numel() > SMALL else 64
     for count in range(1, max(least, 16) + 1):
         nudge = NUDGE * (x.abs().max() or 1) * torch.randn(x.shape, generator=random).to(x)
-        evidence = trial.measure(subject, replace(trial.case, x=x + nudge))
+        evidence = trial.measure(candidate, replace(trial.example, x=x + nudge))
         residuals.append((evidence.found - evidence.required).flatten() * (evidence.gap > 0))
         sizes.append(evidence.size)
         table = torch.stack(residuals).double()
         if table.mean(0).abs().sum() <= trial.tolerance * sum(sizes) / count:
             return True
         if count >= least:
-            t = float(table.mean(0).norm() / table.std(0).norm()) * math.sqrt(count)
-            if t < 1.5 or t > max(6, stats.t.isf(CHANCE / 2, count - 1)):
-                return t < 1.5
+            standard_errors = float(table.mean(0).norm() / table.std(0).norm()) * math.sqrt(count)
+            if standard_errors < SURELY_NOISE:
+                return True
+            if standard_errors > max(SURELY_REAL, stats.t.isf(CHANCE / 2, count - 1)):
+                return False
     return True

@@ -1,56 +1,61 @@
 """Twins of a network: other weights or other wiring, but the same function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Generator, Tensor, fx, nn
 
-from xaikit.canonization import fold_batch_norms
-from xaikit.errors import XaikitError
-from xaikit.folding import fold_after
-from xaikit.graph import build, clone, consumers, free_name, kind, operation, sources
-from xaikit.isolation import own_modes, probe
-from xaikit.layers import batch_norm, per_channel, with_weights
-from xaikit.models import Model
-from xaikit.runner import Runner, prepare
-from xaikit.tracing import TOLERANCE, difference
+from xaikit.core.errors import XaikitError
+from xaikit.core.isolation import standard_modes
+from xaikit.core.randomness import probe
+from xaikit.graph.capture import TOLERANCE, difference
+from xaikit.graph.folding import fold_after, fold_batch_norms
+from xaikit.graph.layers import batch_norm, per_channel, with_weights
+from xaikit.graph.nodes import build, call_instead, clone, input_node, insert
+from xaikit.graph.operations import acts_on_channels, consumers, kind, role, sources
+from xaikit.model.cache import prepare
+from xaikit.model.working import WorkingCopy
+from xaikit.model.wrapper import Model
 
+aten = torch.ops.aten
+RELU, ADD = aten.relu.default, aten.add.Tensor
 SITES = 4  # how many ReLUs or layers are rewired in one twin; each costs time in every pass
 
 
-@own_modes()
+@standard_modes()
 def make_twins(model: nn.Module, example: Tensor | None = None, seed: int = 0) -> dict[str, Any]:
     """Models with the same outputs as this one, each under the name of what was done to it.
 
     A rewrite that finds nothing to change, or that rounding makes inexact, is left out.
     `example` is a batch of inputs, needed only where their shape cannot be told from the model.
     """
-    runner = prepare(model, None if example is None else tuple(example.shape[1:]))
-    inputs = probe(2, runner.shape, runner.like) if example is None else example.to(runner.like)
-    expected, twins = runner.logits(inputs), {}
+    working = prepare(model, None if example is None else tuple(example.shape[1:]))
+    inputs = working.example if example is None else working.as_input(example)
+    expected, twins = working.logits(inputs), {}
     for name, rewrite in REWRITES.items():
-        graph = clone(runner.graph())
+        graph = clone(working.graph)
         before = [node.meta.get("layer") for node in graph.nodes]
         rewrite(graph, Generator().manual_seed(seed))
         if list(map(id, before)) != [id(node.meta.get("layer")) for node in graph.nodes]:
-            twin = sibling(runner, build(graph, named=True), name=name, output=None)
+            twin = sibling(working, build(graph), name=name, output=None)
             if difference(twin.logits(inputs), expected) <= TOLERANCE:
                 twins[name] = twin
     return twins
 
 
-def sibling(model: Runner, net: nn.Module, **changes: Any) -> Runner:
-    """Another network in this model's place. It runs as written, with nothing folded for speed."""
-    return Runner(Model(net, **model.options() | changes), model.shape, tuned=False)
+def sibling(model: WorkingCopy, net: nn.Module, **changes: Any) -> WorkingCopy:
+    """Another network in this model's place."""
+    return WorkingCopy(Model(net, **model.options() | changes), model.shape)
 
 
-def require_equal(model: Runner, twin: Runner, inputs: Tensor) -> None:
+def require_equal(model: WorkingCopy, twin: WorkingCopy, inputs: Tensor) -> None:
     """Refuse a twin that differs on the inputs, on the way to them from black, or on noise."""
-    noise = probe(2 if inputs.ndim > 2 else 256, model.shape, inputs)
+    noise = probe(2 if inputs.ndim > 2 else 256, model.shape).to(inputs)
     noise = noise if inputs.ndim > 2 else (4 * noise - 2) * inputs.abs().max()
     points = torch.cat([inputs, inputs / 2, 0 * inputs[:1], noise])
-    ours, theirs = model.logits(points), twin.logits(points.to(twin.like))
+    ours, theirs = model.logits(points), twin.logits(twin.as_input(points))
     if ours.shape != theirs.shape:
         raise XaikitError(f"The twin has {theirs.shape[1]} classes, and the model {ours.shape[1]}.")
     if not (gap := difference(theirs.to(ours), ours)) <= TOLERANCE:
@@ -70,7 +75,7 @@ def shuffle_units(graph: fx.Graph, random: Generator) -> None:
         count = first.meta["shape"][1]
         order = torch.randperm(count, generator=random)
         scale = 4 ** (2 * torch.rand(count, generator=random) - 1)
-        if any(kind(n) == "activation" and operation(n) != "relu" for n in between):
+        if any(kind(n) == "activation" and n.target is not RELU for n in between):
             scale = torch.ones(count)
         *unscaled, scaled = [first, *(n for n in between if kind(n) == "batch_norm")]
         for node in (*unscaled, scaled):
@@ -93,59 +98,43 @@ def flip_signs(graph: fx.Graph, random: Generator) -> None:
             node.meta["layer"] = batch_norm(len(node.meta["shape"]), *weights, eps=norm.eps)
 
 
-class MirroredReLU(nn.Module):
+def mirror_relus(graph: fx.Graph, random: Generator) -> None:
     """ReLU(z) = z + ReLU(-z)."""
+    for node in _some(graph.find_nodes(op="call_function", target=RELU), random):
+        (z,) = node.args
+        call_instead(node, ADD, z, insert(node, RELU, insert(node, aten.neg.default, z)))
 
-    def forward(self, z: Tensor, x: Tensor) -> Tensor:
-        return z + torch.relu(-z)
 
-
-class SplitReLU(nn.Module):
+def split_relus(graph: fx.Graph, random: Generator) -> None:
     """ReLU(z) = ReLU(ReLU(z + n) - n) for any n >= 0: the trick of the paper's two networks.
 
-    Here n is made of the neighbouring unit and of the network's input x.
+    Here n is the ReLU of the neighbouring unit plus the mean of the network's input.
     """
-
-    def forward(self, z: Tensor, x: Tensor) -> Tensor:
-        level = x.flatten(1).mean(1, keepdim=True).reshape(-1, *[1] * (z.ndim - 1))
-        n = torch.relu(z.roll(1, -1 if z.ndim < 4 else 1) + level)
-        return torch.relu(torch.relu(z + n) - n)
-
-
-class SplitLayer(nn.Module):
-    """W x + b = ((W - D) x + b) + D x."""
-
-    def __init__(self, layer: Any, random: Generator) -> None:
-        super().__init__()
-        part = torch.randn(layer.weight.shape, generator=random).to(layer.weight)
-        part *= layer.weight.abs().mean()
-        self.first = with_weights(layer, layer.weight - part, layer.bias)
-        self.second = with_weights(layer, part, None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.first(x) + self.second(x)
-
-
-def replace_relus(replacement: type[nn.Module]) -> Callable:
-    def rewrite(graph: fx.Graph, random: Generator) -> None:
-        for node in _some([n for n in graph.nodes if operation(n) == "relu"], random):
-            node.op, node.target = "call_module", free_name(graph, replacement.__name__)
-            node.meta["layer"], node.args = replacement(), (*node.args, next(iter(graph.nodes)))
-
-    return rewrite
+    for node in _some(graph.find_nodes(op="call_function", target=RELU), random):
+        (z,), ndim, new = node.args, len(node.meta["shape"]), partial(insert, node)
+        mean = new(aten.mean.dim, new(aten.flatten.using_ints, input_node(graph), 1), [1])
+        mean = new(aten.reshape.default, mean, [-1] + [1] * (ndim - 1))
+        neighbour = new(aten.roll.default, z, [1], [-1 if ndim < 4 else 1])
+        n = new(RELU, new(ADD, neighbour, mean))
+        node.args = (new(aten.sub.Tensor, new(RELU, new(ADD, z, n)), n),)
 
 
 def split_layers(graph: fx.Graph, random: Generator) -> None:
+    """W x + b = ((W - D) x + b) + D x."""
     for node in _some([n for n in graph.nodes if _is_layer(n) or kind(n) == "dense"], random):
-        node.meta["layer"] = SplitLayer(node.meta["layer"], random)
+        layer, name = node.meta["layer"], node.target
+        d = torch.randn(layer.weight.shape, generator=random).to(layer.weight)
+        d *= layer.weight.abs().mean()
+        parts = with_weights(layer, layer.weight - d, layer.bias), with_weights(layer, d, None)
+        call_instead(node, ADD, *(insert(node, p, *node.args, name=f"{name}.part") for p in parts))
 
 
 REWRITES = {
     "BatchNorm folded": fold,
     "units shuffled": shuffle_units,
     "signs flipped": flip_signs,
-    "ReLUs mirrored": replace_relus(MirroredReLU),
-    "ReLUs split": replace_relus(SplitReLU),
+    "ReLUs mirrored": mirror_relus,
+    "ReLUs split": split_relus,
     "layers split": split_layers,
 }
 
@@ -156,9 +145,7 @@ def _some(nodes: list[fx.Node], random: Generator) -> list[fx.Node]:
 
 def _is_layer(node: fx.Node) -> bool:
     """Whether the node is a plain layer whose units lie along dimension 1."""
-    if kind(node) == "convolution":
-        return not hasattr(node.meta["layer"], "border")
-    return kind(node) == "dense" and len(node.meta["shape"]) == 2
+    return acts_on_channels(node) and role(node) == "plain"
 
 
 def _chains(graph: fx.Graph) -> Iterator[list[fx.Node]]:
@@ -172,10 +159,10 @@ def _chains(graph: fx.Graph) -> Iterator[list[fx.Node]]:
                 if all(getattr(n.meta["layer"], "groups", 1) == 1 for n in (first, node)):
                     yield chain
                 break
-            name, after = operation(node), node.meta["shape"] or ()
-            pools = ("pool" in name or name == "mean") and after[:2] == shape[:2]
-            flattens = name in ("flatten", "reshape") and len(after) == 2
-            acts = kind(node) == "activation" and node.op != "call_module" and name != "prelu"
+            after = node.meta["shape"] or ()
+            pools = role(node) in ("pool", "reduce") and after[:2] == shape[:2]
+            flattens = role(node) == "reshape" and len(after) == 2
+            acts = kind(node) == "activation" and role(node) not in ("threshold", "per_channel")
             if not (pools or flattens or acts or kind(node) == "batch_norm" and len(chain) == 2):
                 break
 

@@ -1,18 +1,10 @@
-"""The explainers. Each is `function(model, images, target, **settings)`; use them by name."""
+"""The explainers, each `function(model, images, target, **settings)`, in the docs' order."""
 
-from typing import Any
-
-from xaikit.methods import EXPLAINERS
-
-# isort: off
-from xaikit.explainers import gradient, modified, cam, perturbation, rule_based, controls  # noqa: F401
-
-
-def __getattr__(name: str) -> Any:
-    if name not in EXPLAINERS:
-        raise AttributeError(f"There is no explainer {name!r}")
-    return EXPLAINERS[name].function
-
-
-def __dir__() -> list[str]:
-    return list(EXPLAINERS)
+# ruff: noqa: F401, I001
+from xaikit.explainers.gradient import saliency, input_x_gradient, integrated_gradients, smoothgrad
+from xaikit.explainers.modified import deeplift, guided_backprop, deconvolution
+from xaikit.explainers.cam import grad_cam, grad_cam_pp, score_cam
+from xaikit.explainers.perturbation import occlusion, rise
+from xaikit.explainers.lrp import excitation_backprop, lrp_epsilon, lrp_epsilon_plus
+from xaikit.explainers.lrp import lrp_alpha2_beta1, lrp_gamma
+from xaikit.explainers.controls import random, center, uniform, edges

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xaikit.isolation import generator
-from xaikit.maps import image_size
-from xaikit.methods import Seed, explainer
-from xaikit.runner import Runner
+from xaikit.core.maps import image_size
+from xaikit.core.methods import Seed, explainer
+from xaikit.core.randomness import generator
+from xaikit.model.working import WorkingCopy
 
 
-@explainer("Random noise", "control")
-def random(model: Runner, images: Tensor, target: Tensor, seed: Seed = 0) -> Tensor:
+@explainer("Random noise", "control", is_control=True)
+def random(model: WorkingCopy, images: Tensor, target: Tensor, seed: Seed = 0) -> Tensor:
     """An independent uniform number in [0, 1] for each pixel."""
     shape = _blank(images).shape[1:]
     # Its own stream, so that it shares no numbers with a metric that has the same seed.
@@ -19,21 +19,21 @@ def random(model: Runner, images: Tensor, target: Tensor, seed: Seed = 0) -> Ten
     return torch.stack(list(map(torch.from_numpy, noise))).to(images)
 
 
-@explainer("Centre blob", "control")
-def center(model: Runner, images: Tensor, target: Tensor) -> Tensor:
+@explainer("Centre blob", "control", is_control=True)
+def center(model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
     """A Gaussian in the middle, with a standard deviation of a quarter of the side."""
     y, x = ((torch.arange(side).to(images) - (side - 1) / 2) / side for side in image_size(images))
     return _blank(images) * torch.exp(-(y[:, None] ** 2 + x**2) / (2 * 0.25**2))
 
 
-@explainer("Blank sheet", "control")
-def uniform(model: Runner, images: Tensor, target: Tensor) -> Tensor:
+@explainer("Blank sheet", "control", is_control=True)
+def uniform(model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
     """1 everywhere."""
     return _blank(images)
 
 
-@explainer("Edge detector", "control", "Adebayo et al. 2018, arXiv:1810.03292")
-def edges(model: Runner, images: Tensor, target: Tensor) -> Tensor:
+@explainer("Edge detector", "control", "Adebayo et al. 2018, arXiv:1810.03292", is_control=True)
+def edges(model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
     """The strength of the Sobel edges in the grey image."""
     image_size(images)
     grey = F.pad(images.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")

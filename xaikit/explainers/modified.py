@@ -6,46 +6,48 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from xaikit.fills import Baseline, filler
-from xaikit.graph import call, consumers, kind
-from xaikit.methods import explainer
-from xaikit.propagation import Rule, Rules, Step, is_gate, no_rule, run
-from xaikit.runner import Runner, derivative, select
+from xaikit.core.methods import explainer
+from xaikit.graph.operations import consumers, is_gate, kind
+from xaikit.graph.walk import Rule, Rules, Step, call, no_rule, run
+from xaikit.model.fills import Baseline, filler
+from xaikit.model.working import WorkingCopy, derivative, select
 
 
 @explainer("DeepLift", "gradient", "Shrikumar, Greenside and Kundaje 2017, arXiv:1704.02685")
-def deeplift(model: Runner, images: Tensor, target: Tensor, baseline: Baseline = "black") -> Tensor:
+def deeplift(
+    model: WorkingCopy, images: Tensor, target: Tensor, baseline: Baseline = "black"
+) -> Tensor:
     """(x - x') * a gradient in which each nonlinearity's slope is its rise over run from x'."""
     start = filler(model, images, baseline)
-    with torch.no_grad():
-        reference = run(model.graph(), model.arrange(start), keep=True)
+    reference: dict[fx.Node, Any] = {}  # every node's value on the baseline
+    run(model.graph, model.graph_input(start), hook=reference.setdefault)
 
     def rules(node: fx.Node) -> Rule | None:
         table: dict[str, Any] = {"activation": _rescale, "maximum": _maximum, "product": _product}
         if kind(node) in table:
             return partial(table[kind(node)], reference)
-        return no_rule if kind(node) == "other" else None
+        return no_rule if kind(node) == "unknown" else None
 
     return (images - start) * _backpropagate(model, images, target, rules)
 
 
 @explainer("Guided Backprop", "gradient", "Springenberg et al. 2015, arXiv:1412.6806")
-def guided_backprop(model: Runner, images: Tensor, target: Tensor) -> Tensor:
+def guided_backprop(model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
     """The gradient, with its negative part dropped at every activation."""
-    rules = _at_activations(lambda step, upstream: step.pull(upstream.relu()))
+    rules = _at_activations(lambda step, upstream: step.backward(upstream.relu()))
     return _backpropagate(model, images, target, rules)
 
 
 @explainer("Deconvolution", "gradient", "Zeiler and Fergus 2014, arXiv:1311.2901")
-def deconvolution(model: Runner, images: Tensor, target: Tensor) -> Tensor:
+def deconvolution(model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
     """Like Guided Backprop, but heedless of whether each activation was on or off."""
     rules = _at_activations(lambda step, upstream: upstream.relu())
     return _backpropagate(model, images, target, rules)
 
 
-def _backpropagate(model: Runner, images: Tensor, target: Tensor, rules: Rules) -> Tensor:
-    graph, inputs = model.graph(), images.detach().requires_grad_()
-    logits = run(graph, model.arrange(inputs), rules)[graph.output_node()]
+def _backpropagate(model: WorkingCopy, images: Tensor, target: Tensor, rules: Rules) -> Tensor:
+    inputs = images.detach().requires_grad_()
+    logits = run(model.graph, model.graph_input(inputs), rules)
     return derivative(select(logits, target), inputs)
 
 
@@ -78,20 +80,22 @@ def _slope(rise: Tensor, x: Tensor, x0: Tensor, gradient: Tensor) -> Tensor:
 def _rescale(reference: dict[fx.Node, Any], step: Step, upstream: Tensor) -> Tensor:
     (source,) = step.inputs
     rise = upstream * (step.output - reference[step.node])
-    return _slope(rise, step.x, reference[source], *step.pull(upstream))
+    return _slope(rise, step.x, reference[source], *step.backward(upstream))
 
 
 def _maximum(reference: dict[fx.Node, Any], step: Step, upstream: Tensor) -> list[Tensor]:
     """A rise goes to the winner on the image, and a fall to the winner on the baseline."""
     before = _at_baseline(reference, step)
     change = step.output - before.output
-    rises = step.pull(upstream * change.clamp(min=0))
-    falls = before.pull(upstream * change.clamp(max=0))
-    parts = (rises, falls, step.inputs.values(), before.inputs.values(), step.pull(upstream))
+    rises = step.backward(upstream * change.clamp(min=0))
+    falls = before.backward(upstream * change.clamp(max=0))
+    parts = (rises, falls, step.inputs.values(), before.inputs.values(), step.backward(upstream))
     return [_slope(up + down, *rest) for up, down, *rest in zip(*parts, strict=True)]
 
 
 def _product(reference: dict[fx.Node, Any], step: Step, upstream: Tensor) -> list[Tensor]:
     """Each factor's slope is the other's mean over image and baseline."""
-    slopes = zip(step.pull(upstream), _at_baseline(reference, step).pull(upstream), strict=True)
+    slopes = zip(
+        step.backward(upstream), _at_baseline(reference, step).backward(upstream), strict=True
+    )
     return [(here + there) / 2 for here, there in slopes]

@@ -1,25 +1,27 @@
 """Explainers that hide parts of the image and watch the logit. They need no gradient."""
 
-from itertools import product
+import math
+from collections.abc import Iterator
+from itertools import product, tee
 from typing import Annotated
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xaikit.errors import XaikitError
-from xaikit.fills import Baseline, filler
-from xaikit.isolation import generator
-from xaikit.maps import image_size
-from xaikit.methods import Range, Seed, explainer
-from xaikit.runner import Runner
+from xaikit.core.errors import XaikitError
+from xaikit.core.maps import image_size
+from xaikit.core.methods import Range, Seed, explainer
+from xaikit.core.randomness import generator
+from xaikit.model.fills import Baseline, filler
+from xaikit.model.working import WorkingCopy
 
 Pixels = Annotated[int | None, Range(1, 112, limit=8192)]
 
 
-@explainer("Occlusion", "perturbation", "Zeiler and Fergus 2014, arXiv:1311.2901")
+@explainer("Occlusion", "perturbation", "Zeiler and Fergus 2014, arXiv:1311.2901", passes=170)
 def occlusion(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     window: Pixels = None,
@@ -39,21 +41,23 @@ def occlusion(
     windows = [(..., slice(y, y + window), slice(x, x + window)) for y, x in corners]
 
     hidden, clean = filler(model, images, baseline), model.logit(images, target)
+
+    def occluded(place: tuple) -> Tensor:
+        frame = images.clone()
+        frame[place] = hidden[place]
+        return frame
+
+    logits = model.each(model.logit, map(occluded, windows), target)
     falls, cover = torch.zeros_like(images[:, :1]), torch.zeros_like(images[0, 0])
-    for place in windows:
+    for place, logit in zip(windows, logits, strict=True):
+        falls[place] += (clean - logit).view(-1, 1, 1, 1)
         cover[place] += 1
-    for i, part in product(range(len(images)), model.chunks(len(windows))):
-        frames = images[i].repeat(len(windows[part]), 1, 1, 1)
-        for frame, place in zip(frames, windows[part], strict=True):
-            frame[place] = hidden[i][place]
-        for place, logit in zip(windows[part], model.logit(frames, target[i]), strict=True):
-            falls[i][place] += clean[i] - logit
     return falls / cover
 
 
-@explainer("RISE", "perturbation", "Petsiuk, Das and Saenko 2018, arXiv:1806.07421")
+@explainer("RISE", "perturbation", "Petsiuk, Das and Saenko 2018, arXiv:1806.07421", passes=1000)
 def rise(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     masks: Annotated[int, Range(2, 4000, limit=100_000)] = 1000,
@@ -62,23 +66,30 @@ def rise(
     seed: Seed = 0,
 ) -> Tensor:
     """The mean logit over random masks that show a pixel, less the mean over all masks."""
-    height, width = image_size(images)
-    cell = (-(-height // cells), -(-width // cells))
-    enlarged = (height + cell[0], width + cell[1])
-    attributions = []
-    for image, label in zip(images, target, strict=True):
-        random = generator(image, seed)
-        grids = torch.from_numpy(random.random((masks, 1, cells, cells)) < keep)
-        shifts = random.integers(cell, size=(masks, 2))
-        clean = model.logit(image[None], label)  # taken off each logit, to keep the sums small
-        weighted, shown, total = 0 * image[:1], 0 * image[:1], 0 * clean
-        for part in model.chunks(masks):
-            smooth = F.interpolate(grids[part].to(image), enlarged, mode="bilinear")
-            pairs = zip(smooth, shifts[part], strict=True)
-            mask = torch.stack([m[:, y : y + height, x : x + width] for m, (y, x) in pairs])
-            logits = model.logit(mask * image, label) - clean
-            weighted += torch.tensordot(logits, mask, dims=1)
-            shown += mask.sum(0)
-            total += logits.sum()
-        attributions.append((weighted / shown - total / masks).where(shown > 0, 0))
-    return torch.stack(attributions)
+    image_size(images)
+    per_image = [_random_masks(image, masks, cells, keep, seed) for image in images]
+    to_apply, to_weigh = tee(map(torch.stack, zip(*per_image, strict=True)))
+    logits = model.each(model.logit, (mask * images for mask in to_apply), target)
+
+    clean = model.logit(images, target)  # taken off each logit, to keep the sums small
+    weighted, shown = torch.zeros_like(images[:, :1]), torch.zeros_like(images[:, :1])
+    total = torch.zeros_like(images[:, :1, :1, :1])
+    for logit, mask in zip(logits, to_weigh, strict=True):
+        change = (logit - clean).view_as(total)
+        weighted += change * mask
+        shown += mask
+        total += change
+    return (weighted / shown - total / masks).where(shown > 0, 0)
+
+
+def _random_masks(
+    image: Tensor, count: int, cells: int, keep: float, seed: int
+) -> Iterator[Tensor]:
+    """Grids of zeros and ones, enlarged smoothly and shifted by up to a cell."""
+    _, height, width = image.shape
+    cell = (math.ceil(height / cells), math.ceil(width / cells))
+    random = generator(image, seed)
+    grids = torch.from_numpy(random.random((count, 1, 1, cells, cells)) < keep).to(image)
+    for grid, (y, x) in zip(grids, random.integers(cell, size=(count, 2)).tolist(), strict=True):
+        smooth = F.interpolate(grid, (height + cell[0], width + cell[1]), mode="bilinear")
+        yield smooth[0, :, y : y + height, x : x + width]

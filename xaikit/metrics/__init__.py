@@ -1,18 +1,10 @@
-"""The metrics. Each names the inputs that it needs, and returns a score per image."""
+"""The metrics, in the docs' order. Each names its inputs, and returns a score per image."""
 
-from typing import Any
-
-from xaikit.methods import METRICS
-
-# isort: off
-from xaikit.metrics import localization, confidence, removal, complexity, stability  # noqa: F401
-
-
-def __getattr__(name: str) -> Any:
-    if name not in METRICS:
-        raise AttributeError(f"There is no metric {name!r}")
-    return METRICS[name].function
-
-
-def __dir__() -> list[str]:
-    return list(METRICS)
+# ruff: noqa: F401, I001
+from xaikit.metrics.localization import pixel_energy, iou, iob, ior, pointing_game, rank_accuracy
+from xaikit.metrics.confidence import average_drop, increase_in_confidence, adcc
+from xaikit.metrics.removal import deletion, insertion, region_perturbation, road
+from xaikit.metrics.removal import faithfulness_correlation
+from xaikit.metrics.complexity import sparseness
+from xaikit.metrics.stability import average_sensitivity, max_sensitivity
+from xaikit.metrics.stability import random_logit, parameter_randomization

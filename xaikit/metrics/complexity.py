@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xaikit.methods import metric
+from xaikit.core.methods import metric
 
 
 @metric("Sparseness", "higher", "complexity", "Chalasani et al. 2020, arXiv:1810.06583")

@@ -8,17 +8,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from xaikit.fills import Fill, explanation_map
-from xaikit.maps import Sign, correlation, to_heatmap
-from xaikit.methods import metric
-from xaikit.runner import Runner
+from xaikit.core.maps import Sign, correlation, to_heatmap
+from xaikit.core.methods import metric
+from xaikit.model.fills import Fill, explanation_map
+from xaikit.model.working import WorkingCopy
 
 GRAD_CAM_PP = "Chattopadhay et al. 2018, arXiv:1710.11063"
 
 
-@metric("Average Drop", "lower", "faithfulness", GRAD_CAM_PP)
+@metric("Average Drop", "lower", "faithfulness", GRAD_CAM_PP, passes=1, reversed_by="complement")
 def average_drop(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     heatmap: Tensor,
@@ -30,9 +30,9 @@ def average_drop(
     return 100 * (y - o).clamp(min=0) / y
 
 
-@metric("Increase in Confidence", "higher", "faithfulness", GRAD_CAM_PP)
+@metric("Increase in Confidence", "higher", "faithfulness", GRAD_CAM_PP, reversed_by="complement")
 def increase_in_confidence(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     heatmap: Tensor,
@@ -44,9 +44,9 @@ def increase_in_confidence(
     return (o > y).float()
 
 
-@metric("ADCC", "higher", "faithfulness", "Poppi et al. 2021, arXiv:2104.10252")
+@metric("ADCC", "higher", "faithfulness", "Poppi et al. 2021, arXiv:2104.10252", passes=3)
 def adcc(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     heatmap: Tensor,
@@ -68,7 +68,12 @@ def adcc(
 
 
 def confidences(
-    model: Runner, images: Tensor, target: Tensor, heatmap: Tensor, fill: Fill, complement: bool
+    model: WorkingCopy,
+    images: Tensor,
+    target: Tensor,
+    heatmap: Tensor,
+    fill: Fill,
+    complement: bool,
 ) -> tuple[Tensor, Tensor]:
     """Y and O. Where E is the image itself, O is Y to the last bit."""
     shown = explanation_map(model, images, heatmap, fill, complement)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xaikit.methods import Share, metric
+from xaikit.core.methods import Share, metric
 
 ARRAS = "Arras, Osman and Samek 2022, arXiv:2003.07258"
 

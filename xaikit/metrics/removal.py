@@ -8,21 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xaikit.fills import Fill, filler
+from xaikit.core.maps import correlation, image_size, ranking
+from xaikit.core.methods import Range, Seed, metric
+from xaikit.core.randomness import generator
 from xaikit.imputation import impute
-from xaikit.isolation import generator
-from xaikit.maps import correlation, image_size, ranking
-from xaikit.methods import Range, Seed, metric
-from xaikit.runner import Runner
+from xaikit.model.fills import Fill, filler
+from xaikit.model.working import WorkingCopy
 
 RISE = "Petsiuk, Das and Saenko 2018, arXiv:1806.07421"
+SAMEK = "Samek et al. 2017, arXiv:1509.06321"
+BHATT = "Bhatt et al. 2020, arXiv:2005.00631"
 Steps = Annotated[int, Range(1, 100, limit=100_000)]
 Patch = Annotated[int | None, Range(1, 56, limit=8192)]
 
 
-@metric("Deletion", "lower", "faithfulness", RISE)
+@metric("Deletion", "lower", "faithfulness", RISE, passes=20)
 def deletion(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     relevance: Tensor,
@@ -35,9 +37,9 @@ def deletion(
     return torch.trapezoid(curves, shares)
 
 
-@metric("Insertion", "higher", "faithfulness", RISE)
+@metric("Insertion", "higher", "faithfulness", RISE, passes=20)
 def insertion(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     relevance: Tensor,
@@ -51,7 +53,7 @@ def insertion(
 
 
 def curve(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     relevance: Tensor,
@@ -63,19 +65,17 @@ def curve(
     """The shares of pixels changed, from 0 to 1, and each image's probability at every share."""
     pixels = relevance[0].numel()
     counts = (torch.arange(steps + 1) * pixels // steps).unique().to(images.device)
-    curves = []
-    for image, blank, label, values in zip(
-        images, filler(model, images, fill), target, relevance, strict=True
-    ):
-        start, end = (blank, image) if insert else (image, blank)
-        places = ranking(values, image, seed)
-        curves.append(_replace(model, start, end, label, places, counts))
-    return counts.to(images) / pixels, torch.stack(curves)
+    blank, places = filler(model, images, fill), ranking(relevance, images, seed)
+    start, end = (blank, images) if insert else (images, blank)
+    places = places[:, None] if images.ndim == 4 else places  # all channels go together
+    frames = (torch.where(places < count, end, start) for count in counts)
+    probabilities = model.each(model.confidence, frames, target)
+    return counts.to(images) / pixels, torch.stack(list(probabilities), dim=1)
 
 
-@metric("Region perturbation", "higher", "faithfulness", "Samek et al. 2017, arXiv:1509.06321")
+@metric("Region perturbation", "higher", "faithfulness", SAMEK, passes=50)
 def region_perturbation(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     relevance: Tensor,
@@ -89,20 +89,16 @@ def region_perturbation(
     The patches tile the image. By default their side is a sixteenth of the image's.
     """
     sums, spread = _tiles(images, relevance, patch)
-    counts = torch.arange(min(patches, sums[0].numel()) + 1, device=images.device)
-    falls = []
-    for image, blank, label, values in zip(
-        images, filler(model, images, fill), target, sums, strict=True
-    ):
-        places = spread(ranking(values, image, seed))
-        path = _replace(model, image, blank, label, places, counts)
-        falls.append((path[0] - path[1:]).mean())
-    return torch.stack(falls)
+    blank, places = filler(model, images, fill), spread(ranking(sums, images, seed))
+    counts = range(min(patches, sums[0].numel()) + 1)
+    frames = (torch.where(places < count, blank, images) for count in counts)
+    before, *after = model.each(model.confidence, frames, target)
+    return (before - torch.stack(after)).mean(0)
 
 
-@metric("ROAD", "higher", "faithfulness", "Rong et al. 2022, arXiv:2202.00449")
+@metric("ROAD", "higher", "faithfulness", "Rong et al. 2022, arXiv:2202.00449", passes=4)
 def road(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     relevance: Tensor,
@@ -113,19 +109,21 @@ def road(
     """The mean fall in probability when these shares of the pixels, the most relevant, are
     imputed from their neighbours, with a little noise. The holes' shape then gives less away."""
     image_size(images)
-    after = []
-    for image, label, values in zip(images, target, relevance, strict=True):
-        places = ranking(values, image, seed)
-        jitter = image.new_tensor(generator(image, seed).normal(0, noise, image.shape))
-        holes = [places < int(share * places.numel()) for share in np.atleast_1d(shares)]
-        frames = torch.stack([impute(image, hole) + hole * jitter for hole in holes])
-        after.append(model.confidence(frames, label).mean())
-    return model.confidence(images, target) - torch.stack(after)
+    places = ranking(relevance, images, seed)
+    normal = [generator(image, seed).normal(0, noise, image.shape) for image in images]
+    jitter = images.new_tensor(np.stack(normal))
+
+    def imputed(share: float) -> Tensor:
+        holes = places < int(share * places[0].numel())
+        return torch.stack(list(map(impute, images, holes))) + holes[:, None] * jitter
+
+    after = model.each(model.confidence, map(imputed, np.atleast_1d(shares)), target)
+    return model.confidence(images, target) - torch.stack(list(after)).mean(0)
 
 
-@metric("Faithfulness correlation", "higher", "faithfulness", "Bhatt et al. 2020, arXiv:2005.00631")
+@metric("Faithfulness correlation", "higher", "faithfulness", BHATT, passes=50)
 def faithfulness_correlation(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     relevance: Tensor,
@@ -138,28 +136,18 @@ def faithfulness_correlation(
     """Over random sets of patches, each this share of them all: the correlation between a set's
     summed relevance and the fall in the logit when it is removed."""
     sums, spread = _tiles(images, relevance, patch)
-    count, claimed, falls = sums[0].numel(), [], []
-    for image, blank, label, values in zip(
-        images, filler(model, images, fill), target, sums, strict=True
-    ):
-        orders = generator(image, seed).permuted(np.tile(np.arange(count), (draws, 1)), axis=1)
-        sets = torch.from_numpy(orders < max(1, round(share * count))).to(images.device)
-        sets = sets.view(draws, 1, *values.shape)
-        frames = (blank.where(spread(sets[part]), image) for part in model.chunks(draws))
-        logits = torch.cat([model.logit(batch, label) for batch in frames])
-        # Less any one patch's value, a constant heatmap sums to exactly zero for every set.
-        claimed.append(((values - values[0, 0]) * sets).sum((1, 2, 3)))
-        falls.append(model.logit(image[None], label) - logits)
-    return correlation(torch.stack(claimed), torch.stack(falls))
+    count, blank = sums[0].numel(), filler(model, images, fill)
+    numbers = np.tile(np.arange(count), (draws, 1))
+    orders = np.stack([generator(image, seed).permuted(numbers, axis=1) for image in images], 1)
+    sets = torch.from_numpy(orders < max(1, round(share * count))).to(images.device)
+    sets = sets.view(draws, *sums.shape)
 
-
-def _replace(
-    model: Runner, start: Tensor, end: Tensor, target: Tensor, places: Tensor, counts: Tensor
-) -> Tensor:
-    """The target's probability once the first `count` places have turned from start to end."""
-    limits = counts.view(-1, *[1] * start.ndim)
-    frames = (end.where(places < limits[part], start) for part in model.chunks(len(counts)))
-    return torch.cat([model.confidence(batch, target) for batch in frames])
+    frames = (torch.where(spread(removed), blank, images) for removed in sets)
+    logits = torch.stack(list(model.each(model.logit, frames, target)))
+    falls = model.logit(images, target) - logits
+    # Less any one patch's value, a constant heatmap sums to exactly zero for every set.
+    claimed = ((sums - sums[:, :1, :1]) * sets).sum((2, 3))
+    return correlation(claimed.T, falls.T)
 
 
 def _tiles(images: Tensor, relevance: Tensor, patch: int | None) -> tuple[Tensor, Callable]:
@@ -169,4 +157,4 @@ def _tiles(images: Tensor, relevance: Tensor, patch: int | None) -> tuple[Tensor
     padded = F.pad(relevance, (0, -width % side, 0, -height % side))
     rows, columns = (torch.arange(n, device=images.device) // side for n in (height, width))
     sums = F.avg_pool2d(padded[:, None], side, divisor_override=1)[:, 0]
-    return sums, lambda tiles: tiles[..., rows[:, None], columns]
+    return sums, lambda tiles: tiles[:, None, rows[:, None], columns]

@@ -3,26 +3,31 @@
 These explain again, through `explain(images, target, model=...)`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Annotated
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xaikit.isolation import generator, private_copy
-from xaikit.maps import Sign, correlation, image_size, to_heatmap, to_relevance
-from xaikit.methods import Range, Seed, metric
-from xaikit.models import Model
-from xaikit.runner import Runner
+from xaikit.core.isolation import private_copy
+from xaikit.core.maps import Sign, correlation, image_size, to_heatmap, to_relevance
+from xaikit.core.methods import Range, Seed, metric
+from xaikit.core.randomness import generator
+from xaikit.model.working import WorkingCopy
+from xaikit.model.wrapper import Model
 
 YEH = "Yeh et al. 2019, arXiv:1901.09392"
+ADEBAYO = "Adebayo et al. 2018, arXiv:1810.03292"
+_SHUFFLED: WeakKeyDictionary = WeakKeyDictionary()  # by model, its latest shuffled copy
 Draws = Annotated[int, Range(1, 50, limit=1000)]
 Radius = Annotated[float, Range(0, 0.2, limit=100)]
 
 
-@metric("Average sensitivity", "lower", "robustness", YEH)
+@metric("Average sensitivity", "lower", "robustness", YEH, passes=20)
 def average_sensitivity(
     images: Tensor,
     target: Tensor,
@@ -36,7 +41,7 @@ def average_sensitivity(
     return _changes(images, target, relevance, explain, draws, radius, seed).mean(0)
 
 
-@metric("Max sensitivity", "lower", "robustness", YEH)
+@metric("Max sensitivity", "lower", "robustness", YEH, passes=20)
 def max_sensitivity(
     images: Tensor,
     target: Tensor,
@@ -68,9 +73,9 @@ def _changes(
     return torch.stack(changes)
 
 
-@metric("Random logit", "lower", "randomization", "Sixt et al. 2020, arXiv:1912.09818")
+@metric("Random logit", "lower", "randomization", "Sixt et al. 2020, arXiv:1912.09818", passes=2)
 def random_logit(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     heatmap: Tensor,
@@ -85,11 +90,9 @@ def random_logit(
     return ssim(heatmap, to_heatmap(explain(images, other), sign))
 
 
-@metric(
-    "Parameter randomization", "lower", "randomization", "Adebayo et al. 2018, arXiv:1810.03292"
-)
+@metric("Parameter randomization", "lower", "randomization", ADEBAYO, passes=2)
 def parameter_randomization(
-    model: Runner,
+    model: WorkingCopy,
     images: Tensor,
     target: Tensor,
     heatmap: Tensor,
@@ -109,16 +112,18 @@ def parameter_randomization(
     return correlation(*map(torch.from_numpy, ranks))
 
 
-def shuffled(model: Runner, depth: float, seed: int) -> Runner:
-    """A twin in which the entries of each weight matrix and kernel have changed places."""
-    if model.made.get("shuffled", [None])[0] != (depth, seed):
+def shuffled(model: WorkingCopy, depth: float, seed: int) -> WorkingCopy:
+    """A copy in which the entries of each weight matrix and kernel have changed places."""
+    if _SHUFFLED.get(model, [None])[0] != (depth, seed):
         net, random = private_copy(model.net), np.random.default_rng(seed)
         weights = [weight.data for weight in net.parameters() if weight.ndim > 1]
         for weight in weights[::-1][: int(np.ceil(depth * len(weights)))]:
             order = torch.from_numpy(random.permutation(weight.numel()))
             weight.copy_(weight.flatten()[order].view(weight.shape))
-        model.made["shuffled"] = (depth, seed), Runner(Model(net, **model.options()), model.shape)
-    return model.made["shuffled"][1]
+        _SHUFFLED[model] = (depth, seed), WorkingCopy(Model(net, **model.options()), model.shape)
+    copy = _SHUFFLED[model][1]
+    copy.expect(math.inf if model.fast_graph else 0)
+    return copy
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
-from xaikit.batches import Predictions, as_samples, read_batch, runner_for
-from xaikit.catalog import resolve_all
-from xaikit.errors import XaikitError
-from xaikit.evaluation import direction, score
-from xaikit.explanation import Explanation, attribute_batch
+from xaikit.core.errors import XaikitError
+from xaikit.core.isolation import standard_modes
+from xaikit.core.maps import image_size
+from xaikit.evaluation.batch import as_samples, read_batch, working_copy_for
+from xaikit.evaluation.explanation import Explanation, explain_batch
+from xaikit.evaluation.registry import resolve_all
+from xaikit.evaluation.scoring import score
 from xaikit.figures import WIDTH, caption, draw_heatmap, draw_image, panels
-from xaikit.isolation import own_modes
-from xaikit.maps import image_size
-from xaikit.samples import per_image
+from xaikit.samples.containers import per_image
 from xaikit.summary import number
 from xaikit.widgets.live import Live, control
 
@@ -44,7 +44,7 @@ def compare(
 class Comparison(Live):
     """`scores` holds the numbers on show, by panel and metric. Going back costs nothing."""
 
-    @own_modes()
+    @standard_modes()
     def __init__(
         self, models: Any, samples: Any, explainers: Any, metrics: Any, target: Any
     ) -> None:
@@ -52,7 +52,7 @@ class Comparison(Live):
         self.samples = samples
         targets = per_image(target, len(samples), "targets")
         self.targets = dict(zip(samples.names, targets, strict=True))
-        self.models = {str(name): runner_for(model, samples) for name, model in named.items()}
+        self.models = {str(name): working_copy_for(model, samples) for name, model in named.items()}
         methods = resolve_all(explainers, "explainer", samples.names)
         self.metrics = resolve_all(metrics, "metric")
         if not (self.models and methods):
@@ -71,19 +71,13 @@ class Comparison(Live):
         picture, self.scores = self._view(image, explainer)
         return picture
 
-    @own_modes()
+    @standard_modes()
     def _compute_view(self, image: str, explainer: str | None) -> tuple[Image.Image, dict]:
-        sample, target = self.samples[image], self.targets[image]
-        predictions: Predictions = {}
-        shown: dict[str, Explanation] = {}
-        for name, model in self.models.items():
-            batch: Any = read_batch(model, sample, target, predictions=predictions)
-            for label in self.offered if explainer is None else [explainer]:
-                method = self.offered[label]
-                attribution = attribute_batch(method, model, batch)
-                shown[label if explainer is None else name] = Explanation(
-                    attribution, batch.images, batch.target, batch.masks, [image], method, model
-                )
+        methods = [*self.offered.values()] if explainer is None else [self.offered[explainer]]
+        models = list(self.models.values())
+        batch = read_batch(self.samples[image], models, self.targets[image], methods)
+        found = [e for model in models for e in explain_batch(batch, model, methods, models[0])]
+        shown = dict(zip(self.offered if explainer is None else self.models, found, strict=True))
         scores = {
             title: {metric.name: float(score(explanation, metric)) for metric in self.metrics}
             for title, explanation in shown.items()
@@ -100,7 +94,7 @@ class Comparison(Live):
         figure, axes = panels(
             rows, columns, side * height / width + text, side * columns, squeeze=False
         )
-        names = "\n".join(metric.label + ARROWS[direction(metric)] for metric in self.metrics)
+        names = "\n".join(metric.label + ARROWS[metric.better] for metric in self.metrics)
         for ax in axes[:, 0]:
             draw_image(ax, first.images[0], first.masks[0])
             caption(ax, first.classes[0], 20)

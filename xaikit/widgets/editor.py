@@ -16,14 +16,14 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
-from xaikit.batches import as_model_sees, runner_for
-from xaikit.errors import UnreadableSample, XaikitError
-from xaikit.explanation import predict
+from xaikit.core.errors import UnreadableSample, XaikitError
+from xaikit.core.isolation import standard_modes
+from xaikit.core.maps import image_size
+from xaikit.evaluation.batch import as_model_sees, working_copy_for
+from xaikit.evaluation.explanation import predict
 from xaikit.figures import ORANGE, SKY, encode
-from xaikit.images import open_photo, photo_size
-from xaikit.isolation import own_modes
-from xaikit.maps import image_size
-from xaikit.samples import Annotation, Box, Sample, Samples
+from xaikit.samples.containers import Annotation, Box, Sample, Samples
+from xaikit.samples.images import open_photo, photo_size
 from xaikit.widgets.live import Live, control
 
 CANVAS = (1350, 560)
@@ -43,10 +43,10 @@ class Upload(io.BytesIO):
 class Editor(Live):
     """`changed` holds the uploaded and edited samples by name. `version` counts the changes."""
 
-    @own_modes()
+    @standard_modes()
     def __init__(self, model: nn.Module, samples: Samples) -> None:
-        self.given, self.model = samples, runner_for(model, samples)
-        image_size(self.model.like.expand(1, *self.model.shape))
+        self.given, self.model = samples, working_copy_for(model, samples)
+        image_size(self.model.example)
         self.changed: dict[str, Sample] = {}
         self.version = 0
         self._last: dict[str, Any] = {}
@@ -170,7 +170,7 @@ class Editor(Live):
         self.note.value = "Not saved yet."
 
     def _text(self, label: Any) -> str:
-        label = as_model_sees(label, self.model, self.given)
+        label = as_model_sees(label, self.model, self.given.classes)
         return "" if label is None else str(label)
 
     def _list_boxes(self, sample: Sample, chosen: int) -> None:

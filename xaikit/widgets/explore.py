@@ -8,17 +8,16 @@ import ipywidgets as widgets
 from PIL import Image
 from torch import nn
 
-from xaikit.batches import as_model_sees, as_samples, read_batch, runner_for
-from xaikit.canonization import canonize
-from xaikit.catalog import resolve_all
-from xaikit.errors import XaikitError, unknown
-from xaikit.evaluation import score
-from xaikit.explanation import Explanation, explain
-from xaikit.isolation import own_modes, probe
-from xaikit.loading import load_samples
-from xaikit.maps import image_size
-from xaikit.methods import EXPLAINERS, Method, Range
-from xaikit.models import Model
+from xaikit.core.errors import XaikitError, unknown
+from xaikit.core.isolation import standard_modes
+from xaikit.core.maps import image_size
+from xaikit.core.methods import Method, Range
+from xaikit.evaluation.batch import as_model_sees, as_samples, read_batch, working_copy_for
+from xaikit.evaluation.explanation import Explanation, explain
+from xaikit.evaluation.registry import EXPLAINERS, resolve_all
+from xaikit.evaluation.scoring import score
+from xaikit.model.canonization import canonize
+from xaikit.samples.loading import load_samples
 from xaikit.shapes import CLASSES, make_shapes
 from xaikit.widgets.board import CURVES, Board
 from xaikit.widgets.live import Live, control
@@ -58,12 +57,12 @@ def explore(
 class Explorer(Live):
     """Whatever has been computed is kept, so going back to it costs nothing."""
 
-    @own_modes()
+    @standard_modes()
     def __init__(
         self, model: nn.Module, samples: Any, explainers: Any, shown: Sequence[str]
     ) -> None:
-        self.samples, self.model = samples, runner_for(model, samples)
-        image_size(self.model.like.expand(1, *self.model.shape))
+        self.samples, self.model = samples, working_copy_for(model, samples)
+        image_size(self.model.example)
         self.methods = {m.name: m for m in resolve_all(explainers, "explainer", samples.names)}
         self.settings = {name: self._setting_controls(m) for name, m in self.methods.items()}
         self._classes = lru_cache(256)(self._list_classes)
@@ -114,18 +113,18 @@ class Explorer(Live):
         self.controls["class"].index = 0
         self.paused, self._image = False, image
 
-    @own_modes()
+    @standard_modes()
     def _list_classes(self, image: str) -> dict[str, Any]:
         """The classes annotated in the image, then the five likeliest, with their probability."""
         sample, classes = self.samples[image], self.model.labels
-        batch: Any = read_batch(self.model, sample, "prediction")
-        probabilities = self.model.confidences(batch.images)[0]
+        images = read_batch(sample, [self.model]).images(self.model)
+        probabilities = self.model.confidences(images)[0]
         item = next(sample.items())
         labels = [item.label, *(annotation.label for annotation in item.objects)]
-        named = [as_model_sees(label, self.model, sample) for label in labels]
+        named = [as_model_sees(label, self.model, sample.classes) for label in labels]
         annotated = [index for x in named if x is not None for index in classes.find(x)]
         likeliest = probabilities.argsort(descending=True)[:5].tolist()
-        # "prediction" is held against the labelled objects, even if the model lacks their class.
+        # "prediction" is compared with the labelled objects, even if the model lacks their class.
         return {
             f"{classes.name(index)} ({probabilities[index]:.0%})": (
                 "prediction" if not annotated and index == likeliest[0] else index
@@ -134,8 +133,7 @@ class Explorer(Live):
         }
 
     def _canonize(self) -> nn.Module:
-        plain = Model(self.model.net, **self.model.options())
-        return runner_for(canonize(plain, probe(2, self.model.shape)), self.samples)
+        return working_copy_for(canonize(self.model, self.model.example), self.samples)
 
     def _explain(
         self, image: str, target: Any, explainer: str, settings: tuple, canonized: bool
@@ -175,7 +173,7 @@ class Explorer(Live):
                 controls[name].continuous_update = False  # each value costs a new explanation
             elif isinstance(domain, tuple) and isinstance(value, str | bool):
                 controls[name] = control(name, list(domain), value)
-            elif name == "layer" and method.family == "CAM":
+            elif name == "layer" and method.reads_layer:
                 names = [key for key, _ in self.model.net.named_modules() if key.count(".") < 2]
                 layers = {"last stage": None} | {key: key for key in [*names, value] if key}
                 controls[name] = control(name, layers, value)

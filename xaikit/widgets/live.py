@@ -9,8 +9,9 @@ from typing import Any
 import ipywidgets as widgets
 from PIL import Image, ImageOps
 
-from xaikit.errors import XaikitError
+from xaikit.core.errors import XaikitError
 from xaikit.figures import DPI, SCREEN, Figure, encode, still
+from xaikit.summary import number
 
 # The busy note fades in late, so that quick redraws do not make it flicker.
 STYLE = """<style>
@@ -110,10 +111,7 @@ class Live(widgets.VBox):
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str | int):
-        return str(value)
-    value = float(value)
-    return "–" if value != value else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+    return str(value) if isinstance(value, str | int) else number(float(value), digits=2)
 
 
 def control(name: str, choices: Any, value: Any = None) -> widgets.Widget:

@@ -11,15 +11,13 @@ import pandas as pd
 from PIL import Image
 from torch import nn
 
-from xaikit.batches import as_samples, read_batch
-from xaikit.errors import XaikitError
-from xaikit.evaluation import Job
-from xaikit.explanation import attribute_batch
+from xaikit.core.errors import XaikitError
+from xaikit.core.isolation import standard_modes
+from xaikit.evaluation.batch import as_samples
+from xaikit.evaluation.plan import make_plan
 from xaikit.figures import caption, draw_heatmap, draw_image, panels
-from xaikit.isolation import own_modes
-from xaikit.loading import load_samples
-from xaikit.maps import to_heatmap
-from xaikit.samples import Label, Samples
+from xaikit.samples.containers import Label, Samples
+from xaikit.samples.loading import load_samples
 from xaikit.summary import number
 from xaikit.widgets.compare import compare
 from xaikit.widgets.editor import Editor
@@ -89,16 +87,15 @@ class Workbench(widgets.Tab):
             self._built.pop(tab, None)
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict, dict]:
-        still, metadata = self.editor._repr_mimebundle_(**options)
-        return still | super()._repr_mimebundle_(**options) | {
-            "text/plain": "<workbench>"
-        }, metadata
+        picture, metadata = self.editor._repr_mimebundle_(**options)
+        widget = super()._repr_mimebundle_(**options)
+        return picture | widget | {"text/plain": "<workbench>"}, metadata
 
 
 class Extremes(Live):
     """`shown` holds the scores of the images on show, by name."""
 
-    @own_modes()
+    @standard_modes()
     def __init__(
         self, model: nn.Module, samples: Samples, explainers: Any, scores: pd.DataFrame
     ) -> None:
@@ -106,11 +103,15 @@ class Extremes(Live):
         if len(settings.get("models", ())) != 1 or settings["target"] == "per image":
             raise XaikitError("Give the scores of one model, made with one `target` or none.")
         target = None if settings["target"] == "label" else settings["target"]
-        self.job = Job.plan(model, samples, explainers, "iou", target, sign=settings["sign"])
-        here, there = (
-            next(iter(x["models"].values()))["explainers"] for x in (self.job.settings(), settings)
+        self.plan = make_plan(
+            model, samples, explainers, "iou", target=target, sign=settings["sign"]
         )
-        self.methods = {m.name: m for m in self.job.explainers if there.get(m.name) == here[m.name]}
+        here, there = (
+            next(iter(x["models"].values()))["explainers"] for x in (self.plan.settings(), settings)
+        )
+        self.methods = {
+            m.name: m for m in self.plan.explainers if there.get(m.name) == here[m.name]
+        }
         if others := [name for name in there if name not in self.methods]:
             raise XaikitError(f"Give the workbench {others[0]} too, with the settings as scored.")
         self.samples, self.directions = samples, settings["directions"]
@@ -127,7 +128,7 @@ class Extremes(Live):
         picture, self.shown, readings = self._view(explainer, metric, end)
         return picture, readings
 
-    @own_modes()
+    @standard_modes()
     def _compute_view(
         self, explainer: str, metric: str, end: str
     ) -> tuple[Image.Image, dict, dict]:
@@ -137,16 +138,13 @@ class Extremes(Live):
         shown = values.sort_values(ascending=rising, kind="stable")[:SHOWN].to_dict()
         figure, axes = panels(2, SHOWN, 2.1)
         if shown:
-            model = next(iter(self.job.models.values()))
-            targets = [self.job.targets.get(name) for name in shown]
-            batch: Any = read_batch(model, self.samples[list(shown)], targets)
-            attribution = attribute_batch(self.methods[explainer], model, batch)
-            for i, heatmap in enumerate(to_heatmap(attribution, self.job.sign)):
-                name = batch.names[i]
-                draw_image(axes[0, i], batch.images[i], batch.masks[i])
+            batch, (model,) = self.plan.read(self.samples[list(shown)]), self.plan.models
+            (e,) = self.plan.explain(batch, model, [self.methods[explainer]])
+            for i, (name, heatmap) in enumerate(zip(shown, e.heatmap(self.plan.sign), strict=True)):
+                draw_image(axes[0, i], e.images[i], e.masks[i])
                 short = name if len(name) <= 18 else f"…{name[-17:]}"
-                caption(axes[0, i], f"{short}\n{model.labels.name(int(batch.target[i]))}", 18)
-                draw_heatmap(axes[1, i], heatmap, batch.masks[i])
+                caption(axes[0, i], f"{short}\n{e.classes[i]}", 18)
+                draw_heatmap(axes[1, i], heatmap, e.masks[i])
                 caption(axes[1, i], number(shown[name]))
         for ax in axes[:, len(shown) :].flat:
             ax.set_axis_off()

@@ -1,0 +1,88 @@
+"""From the text of command-line options to the values that the kit takes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from xaikit.core.errors import XaikitError
+from xaikit.evaluation.registry import EXPLAINERS
+from xaikit.model.checkpoints import find_code, is_code
+
+
+def split(texts: list[str]) -> list[str]:
+    """Repeated and comma-separated values in one list. Commas in brackets do not separate."""
+    parts: list[str] = []
+    for text in texts:
+        pending = ""
+        for piece in [text] if Path(text).is_dir() else text.split(","):
+            pending += piece
+            if pending.count("(") > pending.count(")"):
+                pending += ","
+            else:
+                parts, pending = [*parts, pending], ""
+        parts.append(pending.removesuffix(","))
+    return [part.strip() for part in parts if part.strip()]
+
+
+def methods(texts: list[str], folders: bool = False) -> list[Any]:
+    """Names as they are, file.py:function as the function, and folders as stored heatmaps."""
+    found: list[Any] = []
+    for text in split(texts):
+        if folders and text not in EXPLAINERS and Path(text).is_dir():
+            name = Path(text).resolve().name
+            taken = name in EXPLAINERS or any(name in x for x in found if isinstance(x, dict))
+            found.append({text if taken else name: Path(text)})
+        elif is_code(text):
+            found.append(find_code(text))
+        elif folders and "/" in text:
+            raise XaikitError(f"There is no folder of heatmaps {text}.")
+        else:
+            found.append(text)
+    return found
+
+
+def numbers(option: str, text: str | None, kind: type, counts: tuple[int, ...]) -> Any:
+    """Positive or zero numbers, as in "0.5", "[0.485, 0.456, 0.406]" or "48x80"."""
+    if text is None:
+        return None
+    try:
+        values = [
+            kind(x) for x in text.strip("[]()").lower().replace(",", " ").replace("x", " ").split()
+        ]
+    except ValueError:
+        values = []
+    if len(values) not in counts or not all(0 <= value < float("inf") for value in values):
+        raise XaikitError(f"{option} takes {' or '.join(map(str, counts))} numbers, not {text!r}.")
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def class_names(text: str | None) -> list[str] | None:
+    """ "cat,dog", or a text file with a name on each line."""
+    if text is None:
+        return None
+    names = text.split(",") if "," in text else _text(text).splitlines()
+    return [name.strip() for name in names if name.strip()]
+
+
+def label_map(texts: list[str]) -> dict[str, Any] | None:
+    """Pairs such as "kitten=cat", or JSON files of them."""
+    pairs = {}
+    for text in texts:
+        if "=" in text:
+            given: Any = [pair.split("=") for pair in text.split(",") if pair.strip()]
+        try:
+            given = dict(given) if "=" in text else json.loads(_text(text))
+            pairs.update({key.strip(): str(value).strip() for key, value in given.items()})
+        except (ValueError, AttributeError) as error:
+            raise XaikitError(
+                f"--label-map takes pairs like kitten=cat,puppy=dog, or a JSON file of one "
+                f"object. Cannot read {text!r}: {error}"
+            ) from error
+    return pairs or None
+
+
+def _text(file: str) -> str:
+    try:
+        return Path(file).read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise XaikitError(f"{file} is not a UTF-8 text file.") from error

@@ -1,0 +1,217 @@
+"""The command `xaikit evaluate`."""
+
+import shlex
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from xaikit.core.errors import XaikitError
+
+FIVE_FAMILIES = (
+    "excitation_backprop,lrp_alpha2_beta1,lrp_epsilon_plus",
+    "sparseness,region_perturbation,rank_accuracy,pixel_energy,average_sensitivity,random_logit",
+)
+PATIENCE = 15  # seconds, for a Dask scheduler to answer
+USUAL_EXPLAINERS = "grad_cam, saliency, integrated_gradients"
+MASK_METRICS = "pixel_energy, iou, pointing_game"
+OTHER_METRICS = "average_drop, sparseness"
+
+
+def _option(panel: str, metavar: str | None, text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel)
+
+
+_model, _data, _scoring, _run = (partial(_option, x) for x in ("Model", "Data", "Scoring", "Run"))
+
+
+def evaluate(
+    model: Annotated[
+        str | None,
+        _model(
+            "NAME",
+            "shapes, a timm name such as resnet18, or a function that builds the network: "
+            "module:function or file.py:function.",
+        ),
+    ] = None,
+    weights: Annotated[
+        Path | None,
+        _model("FILE", "A safetensors file or a torch checkpoint. No code in it is run."),
+    ] = None,
+    mean: Annotated[
+        str | None,
+        _model(
+            "R,G,B",
+            "The normalisation used in training, for images in 0 to 1. "
+            "Named and torchvision models bring their own.",
+        ),
+    ] = None,
+    std: Annotated[str | None, _model("R,G,B", "See --mean.")] = None,
+    classes: Annotated[
+        str | None,
+        _model("A,B|FILE", "Class names in the order of the logits, or a file with one a line."),
+    ] = None,
+    size: Annotated[str | None, _model("H,W", "The input size: 224, or 48,80.")] = None,
+    device: Annotated[
+        str | None, _model("NAME", "cpu, cuda or mps. By default the fastest.")
+    ] = None,
+    images: Annotated[
+        Path | None,
+        _data("PATH", "An image, a folder, or a folder of class folders. By default bundled ones."),
+    ] = None,
+    annotations: Annotated[
+        Path | None,
+        _data("PATH", "Boxes or masks: CSV, COCO JSON, or a folder of VOC XML, YOLO or PNG files."),
+    ] = None,
+    label_map: Annotated[
+        list[str] | None,
+        _data(
+            "A=B|FILE", "The model's names for your labels: kitten=cat,puppy=dog, or a JSON file."
+        ),
+    ] = None,
+    data_classes: Annotated[
+        str | None,
+        _data("A,B|FILE", "The names of the annotations' numbered labels and mask values, or voc."),
+    ] = None,
+    boxes: Annotated[
+        bool, _data(None, "Use COCO's boxes, even where it has masks.", "--boxes")
+    ] = False,
+    limit: Annotated[
+        int | None, _data("N", "Score only N images, spread evenly over the set.")
+    ] = None,
+    explainer: Annotated[
+        list[str] | None,
+        _scoring(
+            "NAME",
+            "A name, 'smoothgrad(draws=8)', file.py:function, or a folder of heatmaps. "
+            f"Repeat it or use commas. By default {USUAL_EXPLAINERS}.",
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        _scoring(
+            "NAME",
+            "A name, 'iou(threshold=0.3)' or file.py:function. Repeat it or use commas. "
+            f"By default {OTHER_METRICS}, and with annotations {MASK_METRICS}.",
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        _scoring(
+            "CLASS",
+            "The class to explain, or 'prediction'. By default the label, else the prediction.",
+        ),
+    ] = None,
+    controls: Annotated[
+        bool, _scoring(None, "Also score heatmaps that never look at the model.")
+    ] = True,
+    canonized: Annotated[
+        bool,
+        _scoring(
+            None, "Score the model both as it is and with BatchNorm folded away.", "--canonized"
+        ),
+    ] = False,
+    five_families: Annotated[
+        bool,
+        _scoring(
+            None,
+            "Three rule-based explainers on six metrics of five families, "
+            "without and with canonization.",
+            "--five-families",
+        ),
+    ] = False,
+    out: Annotated[Path, _run("DIR", "The output folder.")] = Path("xaikit-report"),
+    batch_size: Annotated[
+        int | None, _run("N", "Images in one pass through the model. By default what suits it.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, _run("ADDRESS", "Score on the Dask cluster with this scheduler.")
+    ] = None,
+) -> None:
+    """Score a model's explanations, and write the scores and a report to a folder.
+
+    With no options it makes a short run on generated shapes.
+
+    The same command resumes a stopped run.
+    """
+    import xaikit as xk
+    from xaikit.cli import arguments
+    from xaikit.model.checkpoints import open_model
+    from xaikit.model.zoo import BUNDLED
+    from xaikit.runs.report import side_by_side
+
+    if model is None and (images or weights):
+        raise XaikitError("Say which model to explain, as in --model resnet18.")
+    if annotations and not images:
+        raise XaikitError("--annotations needs the --images that they belong to.")
+    if limit is not None and limit < 1:
+        raise XaikitError("--limit must be at least 1.")
+    has_masks = annotations or not images
+    usual = USUAL_EXPLAINERS, f"{MASK_METRICS},{OTHER_METRICS}" if has_masks else OTHER_METRICS
+    usual = FIVE_FAMILIES if five_families else usual
+    explainers = arguments.methods(explainer or [usual[0]], folders=True)
+    metrics = arguments.methods(metric or [usual[1]])
+
+    net = open_model(
+        model or "shapes",
+        weights,
+        mean=arguments.numbers("--mean", mean, float, (1, 3)),
+        std=arguments.numbers("--std", std, float, (1, 3)),
+        size=arguments.numbers("--size", size, int, (1, 2)),
+        classes=arguments.class_names(classes),
+        device=device,
+    )
+    if net.mean.max() > 1:
+        raise XaikitError("--mean and --std are for images in [0, 1]. Divide yours by 255.")
+    mapping = arguments.label_map(label_map or [])
+    if images is None and (model or "shapes") in BUNDLED:
+        samples = xk.make_shapes(limit or 24)
+    else:
+        names = arguments.class_names(data_classes) if "," in (data_classes or "") else data_classes
+        samples = xk.load_samples(images, annotations, mapping, classes=names, boxes=boxes)
+    if limit and limit < len(samples):
+        samples = samples[[i * len(samples) // limit for i in range(limit)]]
+    models = [net, xk.canonize(net)] if canonized or five_families else [net]
+
+    if mean is None and not net.mean.any() and (net.std == 1).all():
+        print("The images are not normalised. If they were in training, give --mean and --std.")
+    print(f"Scoring {len(samples)} images with {net}", flush=True)
+    try:
+        with _client(scheduler) as client:
+            report = xk.make_report(
+                {each.name: each for each in models},
+                samples,
+                explainers,
+                metrics,
+                out,
+                client,
+                command=shlex.join(["xaikit", *sys.argv[1:]]),
+                batch_size=batch_size,
+                target=target,
+                controls=controls,
+            )
+    except KeyboardInterrupt:
+        print("\nStopped. The same command resumes the run.", file=sys.stderr)
+        raise
+    summary = xk.summarize(xk.load_scores(out))
+    if five_families:
+        print(f"\nMeans without / with canonization\n{side_by_side(summary).to_string()}")
+    else:
+        print(f"\n{summary}")
+    print(f"\nOpen {report}")
+
+
+def _client(address: str | None) -> Any:
+    if address is None:
+        return nullcontext()
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise XaikitError("--scheduler needs Dask: pip install 'xaikit[dask]'.") from error
+    try:
+        return Client(address, timeout=PATIENCE)
+    except (OSError, ValueError) as error:
+        raise XaikitError(f"No Dask scheduler answers at {address}: {error}") from error

@@ -1,0 +1,99 @@
+"""The command line. Each command imports what it needs itself, so that --help answers at once."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xaikit.cli.evaluate import evaluate
+from xaikit.core.errors import Remedy, XaikitError, printable
+
+app = typer.Typer(
+    help="A course and a kit for evaluating explanations of image classifiers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def lab(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[DIR] [JUPYTERLAB OPTIONS]",
+            help="The working folder (default: xaikit-course), then options such as --port 9000.",
+        ),
+    ] = None,
+) -> None:
+    """Copy the lessons to a working folder and open them in JupyterLab.
+
+    Files that are there already are never overwritten.
+    """
+    from xaikit.course.lab import copy_lessons, start_lab
+
+    options = list(arguments or [])
+    folder = Path(options.pop(0) if options and options[0][:1] != "-" else "xaikit-course")
+    print(f"Copied {len(copy_lessons(folder))} new notebooks to {folder}.", flush=True)
+    start_lab(folder, options)
+
+
+app.command(
+    epilog="Example: xaikit evaluate --model resnet18 --weights pets.pt --classes cat,dog "
+    "--images photos --annotations boxes.csv --out pets-report"
+)(evaluate)
+
+
+@app.command()
+def download(
+    models: Annotated[
+        list[str] | None, typer.Argument(help="timm models. By default those the course uses.")
+    ] = None,
+) -> None:
+    """Fetch pretrained weights now, so that the course runs without a network."""
+    from xaikit.model import zoo
+
+    for name in models or zoo.COURSE:
+        print(f"{name}: {'bundled' if name in zoo.BUNDLED else zoo.download(name)[1]}")
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="Where to write the site.")] = Path("xaikit-site"),
+    source: Annotated[
+        list[Path] | None,
+        typer.Option(help="Your own notebook, or a folder of them. By default the course's."),
+    ] = None,
+    solutions: Annotated[bool, typer.Option(help="Include the exercises' solutions.")] = True,
+) -> None:
+    """Run the lessons, and write them as web pages and slide decks that need no network."""
+    from xaikit.course.export import export_site
+
+    print(f"Open {export_site(folder, source, solutions)}")
+
+
+def _as_option(remedy: Remedy) -> str:
+    is_of_data = (remedy.function, remedy.argument) == ("load_samples", "classes")
+    option = "--data-classes" if is_of_data else f"--{remedy.argument.replace('_', '-')}"
+    values = remedy.example
+    if isinstance(values, dict):
+        values = [f"{key}={value}" for key, value in values.items()]
+    if isinstance(values, list | tuple):
+        values = ",".join(map(str, values))
+    return f"{remedy.advice} with {option}{'' if values is True else f' {values}'}."
+
+
+def _complaint(problem: Exception | str) -> str:
+    remedies = [part for part in getattr(problem, "args", ()) if isinstance(part, Remedy)]
+    cause = problem.args[0] if remedies else problem  # type: ignore[union-attr]
+    return printable(" ".join([f"xaikit: {cause}", *map(_as_option, remedies)]))
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: _complaint(message) + "\n"
+    try:
+        app()
+    except (XaikitError, OSError) as error:
+        sys.exit(_complaint(error))

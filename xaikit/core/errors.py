@@ -1,0 +1,56 @@
+"""The errors that are the user's to mend, as opposed to faults of the kit."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+
+class Remedy(NamedTuple):
+    """An argument that settles an error. The command line shows it as its own option."""
+
+    advice: str
+    function: str
+    argument: str
+    example: Any
+
+    def __str__(self) -> str:
+        return f"{self.advice} with {self.function}(..., {self.argument}={self.example!r})."
+
+
+class _Message(Exception):
+    """It is raised with its cause, and then any remedies."""
+
+    def __str__(self) -> str:
+        return printable(" ".join(map(str, self.args)))
+
+
+class XaikitWarning(_Message, UserWarning):
+    """The work goes on, but perhaps not as the user meant it."""
+
+
+class XaikitError(_Message, ValueError):
+    """Something is wrong with the input. The message says what, and what to do."""
+
+
+class NotApplicable(XaikitError):
+    """A method cannot be used on this model or on this kind of input."""
+
+
+class UnreadableSample(XaikitError):
+    """One image, or its annotation, cannot be used. The others may be fine."""
+
+
+def printable(text: str) -> str:
+    """Text that can be stored and shown, even if it holds a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """A message for a name that does not exist, with the nearest ones that do."""
+    known = list(known)
+    message = f"Unknown {kind} {name!r}."
+    if close := get_close_matches(str(name), known):
+        return f"{message} Did you mean {' or '.join(map(repr, close))}?"
+    if not known:
+        return message
+    return f"{message} Choose from: {', '.join(known[:30])}{', ...' * (len(known) > 30)}."

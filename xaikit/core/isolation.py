@@ -1,0 +1,85 @@
+"""Running a network without touching what is the user's: their weights and torch's modes."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import update_wrapper
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from xaikit.core.randomness import global_seed
+
+
+class Intercept(TorchFunctionMode):
+    """Within this context, `handler(function, *args, **kwargs)` makes each call of torch's."""
+
+    def __init__(self, handler: Callable) -> None:
+        self.handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, *args, **(kwargs or {}))
+
+
+def private_copy(net: nn.Module) -> nn.Module:
+    """A deep copy in eval mode, that shares no tensor and no gradient with the original."""
+    memo: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.detach().clone(), weight.is_floating_point())
+        for weight in net.parameters()
+    }
+    with Intercept(_copy_detached):
+        duplicate = copy.deepcopy(net, memo)
+        for module in duplicate.modules():
+            for name, value in vars(module).items():
+                if isinstance(value, FunctionType) and value.__closure__:
+                    vars(module)[name] = _rebound(value, memo)
+    return duplicate.eval()
+
+
+def _rebound(function: FunctionType, memo: dict) -> Callable:
+    """`deepcopy` shares functions, so `lambda x: self.norm(x)` would run the original's layers."""
+    cells = tuple(
+        CellType(copy.deepcopy(cell.cell_contents, memo).eval())
+        if isinstance(cell.cell_contents, nn.Module)
+        else cell
+        for cell in function.__closure__ or ()
+    )
+    if cells == function.__closure__:
+        return function
+    new = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(new, function)
+
+
+def _copy_detached(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Lets `deepcopy` copy the activations that a network has kept, which torch refuses to do."""
+    return (
+        args[0].detach().clone() if function is Tensor.__deepcopy__ else function(*args, **kwargs)
+    )
+
+
+@contextmanager
+def trial_run(
+    note: Callable[[Tensor], None] = lambda tensor: None, seed: int = 0
+) -> Iterator[None]:
+    """For running a network just to look at it. Autograd is on, since some networks insist, but
+    what it would keep for a backward pass is only shown to `note`."""
+    forget = torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
+    with global_seed(seed), torch.enable_grad(), forget:
+        yield
+
+
+@contextmanager
+def standard_modes() -> Iterator[None]:
+    """Autograd on and float32 in full, whichever modes the caller has set."""
+    cudnn = torch.backends.cudnn
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False),
+    ):
+        yield

@@ -1,0 +1,57 @@
+"""From attribution to relevance to heatmap, and from relevance to an order of removal."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xaikit.core.errors import NotApplicable, XaikitError, unknown
+from xaikit.core.randomness import generator
+
+Sign = Literal["absolute", "positive"]
+
+
+def to_relevance(attribution: Tensor) -> Tensor:
+    """The attribution summed over channels: (N, H, W), signed. Vectors stay as they are."""
+    return attribution.sum(1) if attribution.ndim == 4 else attribution
+
+
+def to_heatmap(attribution: Tensor, sign: Sign = "absolute") -> Tensor:
+    """The relevance's magnitude, or its positive part, over its maximum: (N, H, W) in [0, 1]."""
+    if sign not in ("absolute", "positive"):
+        raise XaikitError(unknown("sign", sign, ["absolute", "positive"]))
+    relevance = to_relevance(attribution)
+    strength = relevance.abs() if sign == "absolute" else relevance.clamp(min=0)
+    peak = strength.amax(tuple(range(1, strength.ndim)), keepdim=True)
+    return strength / peak.where(peak > 0, 1)
+
+
+def ranking(values: Tensor, images: Tensor, seed: int) -> Tensor:
+    """Each entry's place in its image, from 0 for the largest. Ties fall in a random order."""
+    rows = values.detach().flatten(1).cpu().numpy()
+    places = np.empty(rows.shape, np.int32)
+    for row, place, image in zip(rows, places, images, strict=True):
+        shuffle = generator(image, seed).permutation(len(row))
+        place[shuffle[np.argsort(-row[shuffle])]] = np.arange(len(row))
+    return torch.from_numpy(places).view(values.shape).to(values.device)
+
+
+def upsample(maps: Tensor, images: Tensor) -> Tensor:
+    """Maps (N, K, h, w) at the images' size, by bilinear interpolation."""
+    return F.interpolate(maps, image_size(images), mode="bilinear")
+
+
+def image_size(images: Tensor) -> tuple[int, int]:
+    if images.ndim != 4:
+        raise NotApplicable("This method needs images (N, C, H, W), not vectors.")
+    return images.shape[2], images.shape[3]
+
+
+def correlation(a: Tensor, b: Tensor) -> Tensor:
+    """Pearson's correlation of each row of `a` with that of `b`; NaN if either is constant."""
+    a, b = a.flatten(1), b.flatten(1)
+    varies = (a.amax(1) > a.amin(1)) & (b.amax(1) > b.amin(1))
+    a, b = (F.normalize(x - x.mean(1, keepdim=True), eps=1e-30) for x in (a, b))
+    return (a * b).sum(1).clamp(-1, 1).where(varies, torch.nan)

@@ -1,0 +1,149 @@
+"""An explainer or a metric is one plain function, with a declaration that everything reads."""
+
+import inspect
+import numbers
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeVar
+
+from xaikit.core.errors import XaikitError, unknown
+
+Function = TypeVar("Function", bound=Callable)
+Direction = Literal["higher", "lower"]
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values of a numeric setting. A slider ends at `high`; code may go on to `limit`."""
+
+    low: float
+    high: float
+    limit: float | None = None
+
+
+Seed = Annotated[int, Range(0, 20, limit=2**32)]
+Share = Annotated[float, Range(0, 1)]
+Layer = Annotated[str | None, "a layer's name; by default the last stage"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """A function, what it needs and can do, and the settings chosen for it.
+
+    Its parameters without a default are its inputs; those with one are its settings.
+    """
+
+    function: Callable
+    name: str
+    label: str
+    kind: Literal["explainer", "metric", None] = None
+    family: str = "custom"  # a heading in the docs, and nothing more
+    citation: str = ""
+    direction: Direction | None = None
+    reversed_by: str | None = None  # a setting that turns the direction round
+    passes: int = 0  # plain forward and backward passes per image, roughly
+    is_control: bool = False  # it never looks at the model
+    propagates: bool = False  # it passes a relevance of 1 back through the layers
+    trusted: bool = False  # it changes no argument, hides no setting, and seeds what it draws
+    heatmaps: Mapping[str, Any] | None = None  # by image name, if they are computed already
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        found = inspect.signature(self.function).parameters
+        return {k: p for k, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name, p in self.parameters.items() if p.default is p.empty]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        defaults = {k: p.default for k, p in self.parameters.items() if p.default is not p.empty}
+        return defaults | self.chosen
+
+    @property
+    def reads_layer(self) -> bool:
+        return "layer" in self.parameters and self.parameters["layer"].annotation == Layer
+
+    @property
+    def better(self) -> Direction | None:
+        """Which way is better, under the chosen settings."""
+        if self.reversed_by and self.settings[self.reversed_by]:
+            return "higher" if self.direction == "lower" else "lower"
+        return self.direction
+
+    def domain(self, setting: str) -> Range | tuple | None:
+        """The range or the choices that a setting is annotated with."""
+        hint = self.parameters[setting].annotation if setting in self.parameters else None
+        if hint is bool:
+            return (False, True)
+        for part in (hint, *typing.get_args(hint)):
+            if isinstance(part, Range):
+                return part
+            if typing.get_origin(part) is Literal:
+                return typing.get_args(part)
+        return None
+
+    def using(self, **settings: Any) -> "Method":
+        """The same method with other settings, which are checked."""
+        for name, value in settings.items():
+            if name not in self.settings:
+                raise XaikitError(unknown(f"setting of {self.name}", name, self.settings))
+            self._check(name, value)
+        return replace(self, chosen=self.chosen | settings)
+
+    def _check(self, name: str, value: Any) -> None:
+        domain = self.domain(name)
+        if isinstance(domain, tuple) and isinstance(value, str) and value not in domain:
+            raise XaikitError(unknown(name, value, map(str, domain)))
+        if isinstance(domain, Range) and value is not (default := self.parameters[name].default):
+            high, whole = domain.limit or domain.high, isinstance(default, int | None)
+            number = numbers.Integral if whole else numbers.Real
+            for part in value if isinstance(value, list | tuple) and not whole else [value]:
+                if not (isinstance(part, number) and domain.low <= part <= high):  # type: ignore[operator]
+                    raise XaikitError(
+                        f"{name} of {self.name} must be a {'whole ' * whole}number from "
+                        f"{domain.low:g} to {high:g}, not {value!r}."
+                    )
+
+
+def _declare(label: str | None, **facts: Any) -> Callable:
+    def decorate(function: Any) -> Any:
+        name = function.__name__
+        function.declaration = Method(function, name, label or name, **facts)
+        return function
+
+    if callable(label):
+        raise XaikitError("Write the decorator with its brackets, as in @xk.metric(direction=...).")
+    return decorate
+
+
+def explainer(
+    label: str | None = None, family: str = "custom", citation: str = "", **facts: Any
+) -> Callable[[Function], Function]:
+    """Declare `function(model, images, target, **settings)`, which returns attributions.
+
+    `facts` are further fields of `Method`, such as `is_control=True`.
+    """
+    return _declare(label, kind="explainer", family=family, citation=citation, **facts)
+
+
+def metric(
+    label: str | None = None,
+    direction: Direction = "higher",
+    family: str = "custom",
+    citation: str = "",
+    **facts: Any,
+) -> Callable[[Function], Function]:
+    """Declare a function that returns a score per image, and which direction is the better one.
+
+    It asks for its inputs by naming them: any of heatmap, relevance, attribution, mask, model,
+    images, target, explain and sign.
+    """
+    if direction not in ("higher", "lower"):
+        raise XaikitError(unknown("direction", direction, ["higher", "lower"]))
+    facts |= {"direction": direction, "family": family, "citation": citation}
+    return _declare(label, kind="metric", **facts)

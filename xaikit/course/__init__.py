@@ -1,0 +1,1 @@
+"""The lessons in JupyterLab, as web pages and as slides."""

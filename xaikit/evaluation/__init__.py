@@ -1,0 +1,1 @@
+"""Running explainers and metrics over samples."""

@@ -1,0 +1,138 @@
+"""Reading samples, and fixing which class is explained in each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, fx, nn
+from torch.utils.data import DataLoader, Dataset
+
+from xaikit.core.errors import UnreadableSample, XaikitError
+from xaikit.core.methods import Method
+from xaikit.evaluation.adapters import read_map
+from xaikit.model.cache import prepare
+from xaikit.model.identity import identify
+from xaikit.model.working import WorkingCopy
+from xaikit.samples.containers import Label, Samples, per_image, union
+from xaikit.samples.images import Shape
+from xaikit.samples.loading import load_samples
+
+PREDICTION = "prediction"
+
+
+@dataclass
+class Batch:
+    """Samples as they were read, ready to be explained, hashed or sent to another machine.
+
+    Each list has an entry per image.
+    """
+
+    classes: list[str] | None
+    names: list[str]
+    labels: list[Label]
+    targets: list[Label]  # as the user chose them
+    pictures: list[dict[Shape, tuple]]  # at each model's size, the image and its labelled masks
+    heatmaps: list[dict[str, Tensor]]  # those that are stored, by explainer
+
+    def digests(self) -> dict[str, str]:
+        contents = (self.labels, self.targets, self.pictures, self.heatmaps)
+        return dict(zip(self.names, map(identify, *contents), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled view would take along all that it is a view of."""
+        return fx.node.map_aggregate(vars(self), lambda x: x.clone() if torch.is_tensor(x) else x)
+
+    def images(self, model: WorkingCopy) -> Tensor:
+        return model.as_input(torch.stack([sizes[model.shape][0] for sizes in self.pictures]))
+
+    def targets_and_masks(self, model: WorkingCopy, first: WorkingCopy) -> tuple[Tensor, Tensor]:
+        """The class to explain in each image, and the mask of its objects.
+
+        That is the chosen target, else the label, else what the `first` model predicts.
+        """
+        labels = [as_model_sees(label, model, self.classes) for label in self.labels]
+        wanted = [own if x is None else x for x, own in zip(self.targets, labels, strict=True)]
+        if None in wanted or PREDICTION in wanted:
+            predictions = first.logits(self.images(first)).argmax(1).tolist()
+        indices, masks = [], []
+        for i, target in enumerate(wanted):
+            image, drawn = self.pictures[i][model.shape]
+            objects = [(as_model_sees(label, model, self.classes), mask) for label, mask in drawn]
+            if is_predicted := target is None or target == PREDICTION:
+                index = model.labels.same(predictions[i], first.labels.name(predictions[i]))
+            else:
+                index = model.labels.index(target)
+            chosen = [
+                mask
+                for label, mask in objects
+                if label is None or label == target or index in model.labels.find(label)
+            ]
+            if is_predicted and not chosen:  # it is compared with the labelled class's objects
+                chosen = [mask for label, mask in objects if label == labels[i]]
+            indices.append(index)
+            masks.append(union(chosen, image))
+        return torch.tensor(indices, device=model.device), torch.stack(masks).to(model.device)
+
+
+def read_batch(
+    samples: Samples,
+    models: Iterable[WorkingCopy],
+    target: Any = None,
+    explainers: Sequence[Method] = (),
+    problems: dict[str, str] | None = None,
+) -> Batch:
+    """Read the samples. If `problems` is given, unreadable ones are noted there and left out."""
+    shapes = dict.fromkeys(model.shape for model in models)
+    batch = Batch(samples.classes, [], [], [], [], [])
+    for index, chosen in enumerate(per_image(target, len(samples), "targets")):
+        name = samples.names[index]
+        try:
+            item = next(samples[index : index + 1].items())
+            sizes = {shape: item.read(shape) for shape in shapes}
+            for shape, (image, _) in sizes.items():
+                if image.shape != shape:
+                    raise UnreadableSample(f"Its shape is {tuple(image.shape)}, not {shape}.")
+        except UnreadableSample as error:
+            if problems is None:
+                raise UnreadableSample(f"{name}: {error}") from error
+            problems[name] = str(error)
+            continue
+        batch.names.append(name)
+        batch.labels.append(item.label)
+        batch.targets.append(chosen)
+        batch.pictures.append(sizes)
+        stored = {e.name: read_map(e.heatmaps[name]) for e in explainers if e.heatmaps}
+        batch.heatmaps.append(stored)
+    return batch
+
+
+def as_samples(samples: Any) -> Samples:
+    """Samples as they are; tensors and arrays wrapped; anything else through `load_samples`."""
+    if not isinstance(samples, Samples):
+        first = samples[0] if isinstance(samples, list | tuple) and samples else samples
+        is_file = isinstance(first, str | Path | Image.Image | Dataset | DataLoader)
+        samples = load_samples(samples) if is_file else Samples(samples)
+    if not len(samples):
+        raise XaikitError("There are no images to work on.")
+    return samples
+
+
+def working_copy_for(model: nn.Module, samples: Samples) -> WorkingCopy:
+    """Photos are resized to suit the model, while tensors set the input's shape themselves."""
+    try:
+        source = next(samples.items()).source
+    except UnreadableSample:
+        return prepare(model)
+    return prepare(model, tuple(source.shape) if isinstance(source, Tensor) else None)
+
+
+def as_model_sees(label: Label, model: WorkingCopy, classes: list[str] | None) -> Label:
+    """Where both the data and the model name their classes, they are matched by name."""
+    if not (isinstance(label, int) and classes and model.labels.names):
+        return label
+    if not 0 <= label < len(classes):
+        raise XaikitError(f"The label {label} is not one of the {len(classes)} classes.")
+    return classes[label]

@@ -1,0 +1,174 @@
+"""Running an explainer, and what comes of it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from xaikit.core.errors import XaikitError
+from xaikit.core.isolation import standard_modes
+from xaikit.core.maps import Sign, to_heatmap, to_relevance
+from xaikit.core.methods import Method
+from xaikit.evaluation.adapters import explain_on_copies, fit
+from xaikit.evaluation.batch import Batch, as_samples, read_batch, working_copy_for
+from xaikit.evaluation.registry import resolve
+from xaikit.explainers.features import last_stage
+from xaikit.graph.layers import Marker
+from xaikit.graph.nodes import append, clone, output_of
+from xaikit.model.batching import batch_size_of
+from xaikit.model.fills import Baseline, explanation_map
+from xaikit.model.working import WorkingCopy, remembering_logits
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(repr=False)
+class Explanation:
+    """Attributions for some images, with all that is needed to draw and score them."""
+
+    attribution: Tensor  # (N, C or 1, H, W), signed, never rescaled
+    images: Tensor
+    target: Tensor
+    masks: Tensor
+    names: list[str]
+    explainer: Method
+    model: WorkingCopy
+
+    def relevance(self) -> Tensor:
+        """The attribution summed over channels: (N, H, W), signed."""
+        return to_relevance(self.attribution)
+
+    def heatmap(self, sign: Sign = "absolute") -> Tensor:
+        """(N, H, W) in [0, 1]. With sign="positive", only evidence for the class is kept."""
+        return to_heatmap(self.attribution, sign)
+
+    def explanation_map(
+        self, fill: Baseline = "black", complement: bool = False, sign: Sign = "absolute"
+    ) -> Tensor:
+        """The images, faded to the fill where the heatmap is low."""
+        return explanation_map(self.model, self.images, self.heatmap(sign), fill, complement)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each image's target."""
+        return [self.model.labels.name(index) for index in self.target.tolist()]
+
+    @property
+    @standard_modes()
+    def settings(self) -> dict[str, Any]:
+        return settings_used(self.explainer, self.model)
+
+    def to(self, device: Any) -> "Explanation":
+        tensors = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        shape = tuple(self.attribution.shape)
+        return (
+            f"<Explanation of {self.model.name} by {self.explainer.name} {self.settings}: {shape}>"
+        )
+
+
+@standard_modes()
+def explain(
+    model: nn.Module, samples: Any, explainer: Any = "grad_cam", target: Any = None, **settings: Any
+) -> Explanation:
+    """Attribute the target's logit to the pixels of each image.
+
+    explainer: a name, a function(model, images, target), a Captum class, or finished heatmaps.
+    target: a class (index, name or synset), one for each image, or "prediction". By default the
+        label where there is one, else the prediction.
+    settings: the explainer's own, and `batch_size`, the number of images in one pass.
+    """
+    samples = as_samples(samples)
+    has_own = "batch_size" in resolve(explainer, "explainer", samples.names).settings
+    with batch_size_of(None if has_own else settings.pop("batch_size", None)):
+        method = resolve(explainer, "explainer", samples.names, settings)
+        model = working_copy_for(model, samples)
+        model.expect(len(samples) * method.passes)
+        batch = read_batch(samples, [model], target, [method])
+        return next(explain_batch(batch, model, [method])).to("cpu")
+
+
+def explain_batch(
+    batch: Batch, model: WorkingCopy, methods: Sequence[Method], first: WorkingCopy | None = None
+) -> Iterator[Explanation]:
+    """An explanation by each method. Where a prediction is explained, it is the `first` model's."""
+    images = batch.images(model)
+    target, masks = batch.targets_and_masks(model, first or model)
+    for method in methods:
+        if method.heatmaps is None:
+            attribution = attribute(method, model, images, target)
+        else:
+            stored = zip(batch.heatmaps, batch.names, strict=True)
+            attribution = torch.cat([fit(x[method.name][None], images[:1], n) for x, n in stored])
+        yield Explanation(attribution, images, target, masks, batch.names, method, model)
+
+
+def attribute(method: Method, model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
+    """The method's attributions for any number of images, computed a few at a time."""
+    if method.trusted:
+        compute = partial(method.function, model, **method.chosen)
+    else:
+        compute = partial(explain_on_copies, method, model)
+    with remembering_logits(False):  # what an explainer tries out seldom comes up again
+        return model.passes.run(compute, images, target).detach().contiguous()
+
+
+def settings_used(method: Method, model: WorkingCopy) -> dict[str, Any]:
+    """The method's settings, with the layer that a class activation map chose."""
+    if method.reads_layer and not method.settings["layer"]:
+        return method.settings | {"layer": last_stage(model)}
+    return method.settings
+
+
+@standard_modes()
+def predict(model: nn.Module, samples: Any, top: int = 3) -> "pd.DataFrame":
+    """The likeliest classes of each image: a row per image and class."""
+    import pandas as pd
+
+    samples = as_samples(samples)
+    model, rows = working_copy_for(model, samples), []
+    model.expect(len(samples))
+    for part in samples.split(model.passes.size):
+        images = read_batch(part, [model]).images(model)
+        best = model.confidences(images).topk(min(top, model.labels.count))
+        for name, values, indices in zip(part.names, *(x.tolist() for x in best), strict=True):
+            rows += [(name, model.labels.name(i), p) for i, p in zip(indices, values, strict=True)]
+    return pd.DataFrame(rows, columns=["image", "class", "probability"])
+
+
+@standard_modes()
+def layer_relevance(explanation: Explanation) -> dict[str, Tensor]:
+    """A rule-based explanation's relevance at the output of each layer, from input to logits.
+
+    A module that is called twice is reported for its last call.
+    """
+    if not explanation.explainer.propagates:
+        raise XaikitError("Only Excitation Backprop and LRP have a relevance in every layer.")
+    e, graph = explanation.to(explanation.model.device), clone(explanation.model.graph)
+    names = dict.fromkeys(name for node in graph.nodes for name in node.meta["output_of"])
+    parts: dict[str, list[Tensor]] = {name: [] for name in names}
+
+    def watch(name: str, marker: nn.Module, inputs: Any, output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(
+                lambda r: None if r is None else parts[name].append(r.cpu().clone())
+            )
+
+    for name in names:
+        marker = Marker()
+        marker.register_forward_hook(partial(watch, name))
+        append(output_of(graph, name), marker, name)  # type: ignore[arg-type]
+    watched = copy.copy(e.model)
+    watched._graph = graph
+    relevance = attribute(e.explainer, watched, e.images, e.target).cpu()
+    return {"input": relevance} | {name: torch.cat(found) for name, found in parts.items() if found}

@@ -1,0 +1,78 @@
+"""Scoring one explanation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xaikit.core.errors import XaikitError, unknown
+from xaikit.core.isolation import standard_modes
+from xaikit.core.maps import Sign
+from xaikit.core.methods import Method
+from xaikit.core.randomness import digest
+from xaikit.evaluation.adapters import score_on_copies
+from xaikit.evaluation.explanation import Explanation, attribute
+from xaikit.evaluation.registry import resolve
+from xaikit.model.working import WorkingCopy
+from xaikit.samples.images import as_tensor
+
+REPEATS = 32  # explanations of changed inputs, kept for the next metric that asks
+
+
+@standard_modes()
+def score(
+    explanation: Explanation, metric: Any, sign: Sign = "absolute", **settings: Any
+) -> Tensor:
+    """One metric's score for each image of an explanation."""
+    method = resolve(metric, "metric", settings=settings)
+    explanation.model.expect(len(explanation) * method.passes)
+    return score_all(explanation.to(explanation.model.device), [method], sign)[:, 0]
+
+
+def score_all(e: Explanation, metrics: Sequence[Method], sign: Sign) -> Tensor:
+    """The scores (images, metrics). Each metric gets the inputs that it names."""
+    repeats: dict[tuple, Tensor] = {}
+
+    def explain(images: Tensor, target: Tensor, model: WorkingCopy | None = None) -> Tensor:
+        """The same explainer's attributions for other images, targets or weights."""
+        if model is not None or len(repeats) > REPEATS:
+            return attribute(e.explainer, model or e.model, images, target)
+        if (key := (digest(images, target), images.shape)) not in repeats:
+            repeats[key] = attribute(e.explainer, e.model, images, target)
+        return repeats[key]
+
+    inputs = {
+        "heatmap": e.heatmap(sign),
+        "relevance": e.relevance(),
+        "attribution": e.attribution,
+        "mask": e.masks,
+        "model": e.model,
+        "images": e.images,
+        "target": e.target,
+        "explain": explain if e.explainer.heatmaps is None else None,
+        "sign": sign,
+    }
+    return torch.stack([_score(metric, inputs) for metric in metrics], dim=1)
+
+
+def _score(metric: Method, inputs: dict[str, Any]) -> Tensor:
+    if wrong := [name for name in metric.inputs if name not in inputs]:
+        raise XaikitError(unknown(f"input of the metric {metric.name}", wrong[0], inputs))
+    images, wanted = inputs["images"], {name: inputs[name] for name in metric.inputs}
+    defined = inputs["heatmap"].flatten(1).amax(1).cpu() > 0  # false for NaN too
+    if "mask" in wanted:
+        if images.ndim != 4:
+            raise XaikitError(f"{metric.name} needs images with masks, not vectors.")
+        defined &= wanted["mask"].flatten(1).view(torch.uint8).amax(1).bool().cpu()
+    if any(value is None for value in wanted.values()) or not defined.any():
+        return torch.full((len(images),), torch.nan, dtype=torch.float64)
+
+    if metric.trusted:
+        values = metric.function(**wanted, **metric.chosen)
+    else:
+        values = score_on_copies(metric, wanted, images)
+    values = as_tensor(values).double().flatten()
+    if len(values) != len(images):
+        raise XaikitError(f"{metric.name} gave {len(values)} scores for {len(images)} images.")
+    return values.where(defined & values.isfinite(), torch.nan)

@@ -1,0 +1,122 @@
+"""The rules of layer-wise relevance propagation.
+
+Input j of a layer has the value x_j, and adds x_j * w_jk to output k, whose relevance is R_k.
+Each rule says how R_k is shared among the inputs. Montavon et al. 2019, "Layer-wise relevance
+propagation: an overview".
+"""
+
+import torch
+from torch import Tensor, fx
+
+from xaikit.graph.operations import is_gate, kind, never_negative, role, sources
+from xaikit.graph.walk import Rule, Rules, Step, no_rule, pass_rule
+from xaikit.graph.weighting import Weighting, reweighted_output
+
+EPSILON = 1e-6
+W_PLUS, W_MINUS = Weighting(positive=1, negative=0), Weighting(positive=0, negative=1)
+
+
+def stable(z: Tensor, epsilon: float = EPSILON) -> Tensor:
+    """A denominator moved away from zero by epsilon. Zero itself counts as positive."""
+    signs = z.detach() + 0.0  # turns -0.0 into 0.0
+    return torch.copysign(z.new_tensor(epsilon), signs, out=signs).add_(z)
+
+
+def epsilon_rule(step: Step, relevance: Tensor, epsilon: float = EPSILON) -> list[Tensor]:
+    """R_j = sum_k x_j w_jk / (z_k + epsilon) R_k. Sums and averages use it too."""
+    slopes = step.backward(relevance / stable(step.output, epsilon))
+    return [x * slope for x, slope in zip(step.inputs.values(), slopes, strict=True)]
+
+
+def z_plus_rule(step: Step, relevance: Tensor) -> Tensor:
+    """R_j = sum_k (x_j w_jk)+ / sum_i (x_i w_ik)+ R_k: only what excites an output counts.
+
+    A product is positive where both factors are, or neither: (x w)+ = x+ w+ + x- w-.
+    """
+    return in_proportion(step, relevance, on_x_plus=W_PLUS, on_x_minus=W_MINUS)
+
+
+def alpha2_beta1_rule(step: Step, relevance: Tensor) -> Tensor:
+    """Twice the shares of what excites an output, less once the shares of what inhibits it."""
+    excites = in_proportion(step, relevance, on_x_plus=W_PLUS, on_x_minus=W_MINUS)
+    inhibits = in_proportion(step, relevance, on_x_plus=W_MINUS, on_x_minus=W_PLUS)
+    return 2 * excites - inhibits
+
+
+def gamma_rule(step: Step, relevance: Tensor, gamma: float) -> Tensor:
+    """Contributions that have the sign of their output weigh 1 + gamma, and the others 1."""
+    up, down = Weighting(positive=1 + gamma, negative=1), Weighting(positive=1, negative=1 + gamma)
+    rising = in_proportion(step, relevance * (step.output > 0), on_x_plus=up, on_x_minus=down)
+    falling = in_proportion(step, relevance * (step.output < 0), on_x_plus=down, on_x_minus=up)
+    return rising + falling
+
+
+@torch.enable_grad()
+def in_proportion(
+    step: Step, relevance: Tensor, on_x_plus: Weighting, on_x_minus: Weighting
+) -> Tensor:
+    """R_j = x_j sum_k w_jk R_k / z_k, where z_k = sum_i x_i w_ik + b_k under other weights.
+
+    The sum over k is a backward pass. The bias counts as the weight of an input that is 1.
+    """
+    x = step.x.detach()
+    if never_negative(sources(step.node)[0]):  # as after a ReLU, which saves half the work
+        x_plus = x.detach().requires_grad_()
+        z = reweighted_output(step.node, x_plus, on_x_plus)
+        (slope,) = torch.autograd.grad(z, x_plus, relevance / stable(z.detach()))
+        return x * slope
+
+    x_plus, x_minus = x.clamp(min=0).requires_grad_(), x.clamp(max=0).requires_grad_()
+    z = reweighted_output(step.node, x_plus, on_x_plus)
+    z = z + reweighted_output(step.node, x_minus, on_x_minus, bias=False)
+    slopes = torch.autograd.grad(z, (x_plus, x_minus), relevance / stable(z.detach()))
+    return x * torch.where(x > 0, *slopes)
+
+
+def gate_rule(step: Step, relevance: Tensor) -> list[Tensor | None]:
+    """In signal * gate, the signal gets everything."""
+    signals = [source for source in step.inputs if not is_gate(source)]
+    if len(signals) > 1:
+        no_rule(step, relevance)
+    return [
+        relevance.sum_to_size(x.shape) if n in signals else None for n, x in step.inputs.items()
+    ]
+
+
+def composite(convolution: Rules, dense: Rule, elementwise: Rule | None = pass_rule) -> Rules:
+    """Assign a rule to each operation.
+
+    `elementwise` is the rule for activations and for unfolded BatchNorm; None is their gradient.
+    Reshaping and max pooling need no rule: their gradient routes relevance to where it came from.
+    Nor does a ThresholdReLU: where it gives its constant, that keeps the relevance, as a bias does.
+    """
+    table: dict[str, Rule | None] = {
+        "dense": dense,
+        "activation": elementwise,
+        "batch_norm": elementwise,
+        "sum": epsilon_rule,
+        "average": epsilon_rule,
+        "shift": epsilon_rule,
+        "scale": pass_rule,
+        "product": gate_rule,
+        "maximum": None,
+        "move": None,
+    }
+
+    def rules(node: fx.Node) -> Rule | None:
+        if kind(node) == "convolution":
+            return convolution(node)
+        if role(node) == "threshold":
+            return None
+        return pass_rule if _is_normalisation(node) else table.get(kind(node), no_rule)
+
+    return rules
+
+
+def _is_normalisation(node: fx.Node) -> bool:
+    """Whether the node is part of an (image - mean) / std written into the network itself."""
+    if kind(node) != "shift":
+        return False
+    while kind(node) in ("shift", "scale", "move", "average"):
+        node = sources(node)[0]
+    return node.op == "placeholder" and len(node.meta["shape"]) == 4

@@ -1,0 +1,127 @@
+"""Telling whether a model or a function is still the same, also in another process."""
+
+import site
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path, PurePath
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, fx, nn
+
+from xaikit.core.randomness import digest
+from xaikit.graph.layers import SizeCheck
+
+PLAIN = (str, bytes, int, float, complex, type(None), PurePath, np.generic, slice, range)
+OWN_CODE = "the user's own code"  # in a description wherever that is met
+DEPTH = 8  # how far references are followed from one object to the next
+_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
+_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def identify(*things: Any) -> str:
+    """A hash of the things' description."""
+    return xxhash.xxh3_64_hexdigest(ascii(describe(*things)).encode())
+
+
+def describe(*things: Any) -> list:
+    """Plain values that change with the things' weights, attributes and code."""
+    parts: list = []
+    seen: dict[int, Any] = {}
+
+    def visit(members: Iterable, depth: int) -> None:
+        for thing in members:
+            if isinstance(thing, PLAIN):
+                parts.append(thing)
+            elif isinstance(thing, Tensor):
+                parts.append((thing.shape, digest(thing)))
+            elif isinstance(thing, np.ndarray) and thing.dtype != object:
+                parts.append((thing.shape, xxhash.xxh3_64_intdigest(thing.tobytes())))
+            elif isinstance(thing, tuple):
+                parts.append(len(thing))
+                visit(thing, depth)
+            elif id(thing) in seen:
+                parts.append(("again", seen[id(thing)][0]))
+            elif depth:
+                seen[id(thing)] = len(seen), thing
+                parts.append(type(thing).__name__)
+                is_container = isinstance(thing, list | deque | Mapping)
+                visit(_members(thing), depth if is_container else depth - 1)
+
+    visit(things, DEPTH)
+    return parts
+
+
+def is_own(module: str | None) -> bool:
+    """Is this module the user's own code, as opposed to an installed library?"""
+    package = str(module).split(".")[0]
+    if package in sys.stdlib_module_names or package == "xaikit":
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return not (file and any(map(Path(file).is_relative_to, _LIBRARIES)))
+
+
+def _members(thing: Any) -> Iterable:
+    match thing:
+        case list() | deque() | np.ndarray():
+            return thing
+        case Mapping():
+            return thing.items()
+        case set() | frozenset():
+            return sorted(map(identify, thing))
+        case nn.Module():
+            return map(_layer, thing.modules())
+        case FunctionType() if is_own(thing.__module__):
+            cells = (cell.cell_contents for cell in thing.__closure__ or () if cell != CellType())
+            values = [value for value in cells if isinstance(value, (*PLAIN, Tensor, nn.Module))]
+            code = _code(thing.__code__, thing.__globals__)
+            return OWN_CODE, code, thing.__defaults__, thing.__kwdefaults__, values, vars(thing)
+        case FunctionType():
+            return thing.__qualname__, getattr(thing, "__wrapped__", None)
+        case MethodType():
+            return thing.__func__, thing.__self__
+        case partial():
+            return thing.func, thing.args, thing.keywords
+        case type() if is_own(thing.__module__):
+            body = {name: x for name, x in vars(thing).items() if callable(x) or name[:2] != "__"}
+            return OWN_CODE, thing.__name__, thing.__bases__, sorted(body.items())
+        case type() | ModuleType():
+            return [thing.__name__]
+        case staticmethod() | classmethod() | property():
+            return [getattr(thing, "fget", None) or thing.__func__]  # type: ignore[union-attr]
+        case fx.Graph():  # its module has its code
+            return []
+    try:
+        recipe = thing.__reduce_ex__(4)  # what pickle would keep of it
+    except Exception:
+        recipe = ""
+    if isinstance(recipe, str):
+        return type(thing), recipe, getattr(thing, "__dict__", None)
+    return type(thing), recipe[1:3]
+
+
+def _layer(layer: nn.Module) -> tuple:
+    """One module, apart from its submodules."""
+    values = {} if isinstance(layer, SizeCheck) else vars(layer)
+    attributes = [item for item in values.items() if item[0] not in _INTERNALS]
+    weights = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+    hooks = [layer._forward_pre_hooks, layer._forward_hooks]
+    hooks += [layer._backward_pre_hooks, layer._backward_hooks]
+    forward = None if isinstance(layer, torch.jit.ScriptModule) else type(layer).forward
+    functions = [hook for group in hooks for hook in group.values()]
+    children = [name for name, _ in layer._modules.items()]
+    return type(layer), forward, *children, *attributes, *weights, *functions
+
+
+def _code(code: CodeType, scope: dict[str, Any]) -> tuple:
+    """The code's instructions and constants, and the global values that it names."""
+    constants = [_code(x, scope) if isinstance(x, CodeType) else x for x in code.co_consts]
+    values = [scope[name] for name in code.co_names if name in scope]
+    modules = [x for x in values if isinstance(x, ModuleType) and is_own(x.__name__)]
+    values += [vars(module).get(name) for module in modules for name in code.co_names]
+    return code.co_code, code.co_names, constants, values

@@ -1,0 +1,252 @@
+"""The private copy of a model, which explainers and metrics are handed."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from itertools import islice
+
+import torch
+from torch import Tensor, fx, nn
+
+from xaikit.core.errors import NotApplicable, XaikitError
+from xaikit.core.isolation import Intercept, private_copy, trial_run
+from xaikit.core.randomness import digest, probe
+from xaikit.graph.capture import TOLERANCE, capture, difference
+from xaikit.graph.kernels import with_frozen_weights
+from xaikit.graph.layers import channels_last
+from xaikit.graph.optimize import optimize
+from xaikit.graph.walk import Hook, run
+from xaikit.model.batching import Passes, suitable_size
+from xaikit.model.classes import Classes
+from xaikit.model.outputs import Output
+from xaikit.model.wrapper import Model
+from xaikit.samples.images import Shape
+
+# A fast copy takes as long to build, per module, as it saves on so many bytes of activations.
+BREAK_EVEN = 300_000_000
+GRADIENT_TOLERANCE = 0.01  # of its length: rounding alone flips a few ReLUs in a large network
+_KNOWN_LOGITS: ContextVar[dict | None] = ContextVar("known_logits", default=None)
+
+
+class WorkingCopy(Model):
+    """A copy of a model in eval mode, on the fastest device, for inputs of one shape.
+
+    Calling it runs the network as its author wrote it. `logits` and `gradient` take any number
+    of images, and may take a faster route to the same numbers.
+
+    Unless it is made `for_user` code, its weights are frozen and lie channels-last in memory.
+    """
+
+    def __init__(self, model: Model, shape: Shape, for_user: bool = False) -> None:
+        is_double = next(model.parameters(), model.mean).dtype == torch.float64
+        dtype = torch.float64 if is_double else torch.float32
+        device = model.device or _best_device(is_double)
+        net = private_copy(model.net).to(device, dtype, memory_format=torch.contiguous_format)
+        super().__init__(net, **model.options() | {"device": device})
+        self.dtype, self.shape = dtype, tuple(shape)
+        self.example = self.as_input(probe(2, self.shape))
+        self.fast_graph: fx.Graph | None = None
+        self.last_stage: str | None = None  # once a class activation map has looked for it
+        self._graph: fx.Graph | str | None = None  # or why there is none
+        self._has_tried_fast_graph = False
+
+        self._check_statistics()
+        scores = self._measure()
+        self.takes_channels_last = self._try_channels_last(scores, freeze=not for_user)
+        self.is_frozen = self.takes_channels_last and not for_user
+        self.labels = Classes(max(2, self.outputs.width), self.classes)
+
+    # What explainers and metrics call
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.outputs.to_logits(super().forward(images))
+
+    def logits(self, images: Tensor) -> Tensor:
+        """The logits (N, classes)."""
+        known = _KNOWN_LOGITS.get()
+        if known is None or not images.is_cpu:  # hashing would stall a GPU
+            return self.passes.run(lambda x: self.one_pass(x).detach(), images.detach())
+        keys = [(self, digest(image)) for image in images]
+        if new := {key: i for i, key in enumerate(keys) if key not in known}:
+            with remembering_logits(False):
+                known.update(zip(new, self.logits(images[list(new.values())]), strict=True))
+        return torch.stack([known[key] for key in keys])
+
+    def logit(self, images: Tensor, target: Tensor) -> Tensor:
+        """The target's logit for each image. One target serves them all."""
+        return select(self.logits(images), target)
+
+    def confidences(self, images: Tensor) -> Tensor:
+        """The probability (N, classes) of every class."""
+        return self.outputs.to_probabilities(self.logits(images))
+
+    def confidence(self, images: Tensor, target: Tensor) -> Tensor:
+        """The target's probability for each image."""
+        return select(self.confidences(images), target)
+
+    def gradient(self, images: Tensor, target: Tensor) -> Tensor:
+        """The gradient of the target's logit by each image."""
+
+        def compute(x: Tensor, target: Tensor) -> Tensor:
+            x = x.detach().requires_grad_()
+            return derivative(select(self.one_pass(x), target), x)
+
+        return self.passes.run(compute, images, target.expand(len(images)))
+
+    def each(self, measure: Callable, frames: Iterable[Tensor], target: Tensor) -> Iterator[Tensor]:
+        """`measure(frame, target)` for one frame after another, such as `model.gradient` along a
+        path. A frame holds one version of every image. As many as fit share a pass."""
+        frames = iter(frames)
+        while group := list(islice(frames, max(1, self.passes.size // len(target)))):
+            yield from measure(torch.cat(group), target.repeat(len(group))).split(len(target))
+
+    def as_input(self, images: Tensor) -> Tensor:
+        return images.to(self.device, self.dtype)
+
+    def graph_input(self, images: Tensor) -> Tensor:
+        return channels_last(self.normalize(images))
+
+    @property
+    def graph(self) -> fx.Graph:
+        """The graph from `graph_input` to the logits. Clone it before rewriting it."""
+        if self._graph is None:
+            try:
+                self._graph = capture(self.net, self.normalize(self.example), self.pick)
+                self.outputs.end_in_scores(self._graph, self.example)
+                self._logits_at_capture = self._probe_logits()
+            except NotApplicable as error:
+                self._graph = str(error)
+        if isinstance(self._graph, str):
+            raise NotApplicable(self._graph)
+        return self._graph
+
+    def has_stale_graph(self) -> bool:
+        """The network shares its code with the user's, and so follows whatever that reads."""
+        has_graph = isinstance(self._graph, fx.Graph)
+        return has_graph and not torch.equal(self._probe_logits(), self._logits_at_capture)
+
+    def _probe_logits(self) -> Tensor:
+        with trial_run():
+            return self.one_pass(self.example[:1], fast=False).detach()
+
+    # The fast copy
+
+    def one_pass(self, images: Tensor, fast: bool = True, hook: Hook | None = None) -> Tensor:
+        """The logits, through the fast graph if there is one. Only that graph calls the hook."""
+        with torch.autocast(images.device.type, torch.bfloat16, self.precision == "bfloat16"):
+            if fast and self.fast_graph:
+                scores = run(self.fast_graph, self.graph_input(images), hook=hook)
+                return self.outputs.to_logits(scores).to(self.dtype)
+            with Intercept(with_frozen_weights) if self.is_frozen else nullcontext():
+                return self(self._in_best_order(images)).to(self.dtype)
+
+    def _in_best_order(self, images: Tensor) -> Tensor:
+        return channels_last(images) if self.takes_channels_last else images
+
+    def expect(self, passes: float) -> None:
+        """Get ready for so many images' passes: build the fast copy, if they will repay it."""
+        repays = passes * self.activation_bytes > BREAK_EVEN * len(list(self.net.modules()))
+        if repays and not self._has_tried_fast_graph:
+            self._has_tried_fast_graph = True
+            with suppress(NotApplicable):
+                graph = optimize(self.graph)
+                self.fast_graph = graph if self._agrees_with(graph) else None
+
+    def _agrees_with(self, graph: fx.Graph) -> bool:
+        """Whether the graph gives the network's logits, and their gradient by the input."""
+        x = self._in_best_order(self.example).clone().requires_grad_()
+        results = self.outputs.to_logits(run(graph, self.graph_input(x))), self(x)
+        if not difference(*results) <= TOLERANCE:
+            return False
+        mix = self.as_input(probe(2, (self.labels.count,))) - 0.5  # so that every class counts
+        found, expected = (derivative(logits * mix, x) for logits in results)
+        return bool((found - expected).norm() <= GRADIENT_TOLERANCE * expected.norm())
+
+    # Setting up
+
+    def _check_statistics(self) -> None:
+        if not {len(self.mean), len(self.std)} <= {1, self.shape[0]}:
+            raise XaikitError(
+                f"The inputs have {self.shape[0]} channels, but mean has {len(self.mean)} values "
+                f"and std has {len(self.std)}."
+            )
+        if len(self.shape) == 3 and self.mean.max() > 2:
+            raise XaikitError("mean and std are for images in [0, 1]. Divide them by 255.")
+
+    def _measure(self) -> Tensor:
+        """Run the network to learn what it returns and how large it is. Returns its scores."""
+        weights = {w.data_ptr(): w.nbytes for w in (*self.net.parameters(), *self.net.buffers())}
+        activations = [self.example[0].nbytes]
+
+        def note(tensor: Tensor) -> None:
+            if tensor.data_ptr() not in weights:
+                activations.append(tensor.nbytes // len(self.example))
+
+        with trial_run(note):
+            try:
+                scores, activation = self.scores(self.example)
+            except (RuntimeError, AssertionError) as error:
+                cause = f"The model fails on inputs of shape {self.shape}: {error}"
+                raise XaikitError(cause) from error
+        with trial_run(seed=1):
+            if not torch.allclose(scores, self.scores(self.example)[0], equal_nan=True):
+                raise XaikitError(
+                    "The model gives random outputs even in eval mode. A call of F.dropout "
+                    "without training=self.training is the usual cause."
+                )
+            trials = (self.scores(factor * self.example)[0] for factor in (1, 1e4, -1e4))
+            self.outputs = Output.measure(scores, activation, trials)
+
+        norms = (layer for layer in self.net.modules() if isinstance(layer, nn.BatchNorm2d))
+        mixes_images = any(norm.running_mean is None for norm in norms)
+        size = suitable_size(self.example, activations, sum(weights.values()))
+        self.passes = Passes(size, limit=1 if mixes_images else None)
+        self.activation_bytes = sum(activations)
+        return scores.detach()
+
+    def _try_channels_last(self, expected: Tensor, freeze: bool) -> bool:
+        """Some networks fail on this memory order, or without autograd. Those stay as they are."""
+        with suppress(RuntimeError), trial_run():
+            if freeze:
+                self.net.requires_grad_(False).to(memory_format=torch.channels_last)
+            if difference(self.scores(channels_last(self.example))[0], expected) <= TOLERANCE:
+                return True
+        self.net = private_copy(self.net).to(memory_format=torch.contiguous_format)
+        return False
+
+    def __getstate__(self) -> dict:
+        """Graphs do not pickle, and can be made again."""
+        return vars(self) | {"_graph": None, "fast_graph": None, "_has_tried_fast_graph": False}
+
+
+@contextmanager
+def remembering_logits(enabled: bool = True) -> Iterator[None]:
+    """Within the block, the logits of any image are computed only once."""
+    token = _KNOWN_LOGITS.set({} if enabled else None)
+    try:
+        yield
+    finally:
+        _KNOWN_LOGITS.reset(token)
+
+
+def select(table: Tensor, target: Tensor) -> Tensor:
+    """Each row's entry for its target."""
+    return table.gather(1, target.expand(len(table))[:, None])[:, 0]
+
+
+def derivative(logit: Tensor, inputs: Tensor) -> Tensor:
+    """The gradient of each image's logit by its own part of `inputs`."""
+    if logit.requires_grad:
+        (gradient,) = torch.autograd.grad(logit.sum(), inputs, allow_unused=True)
+        if gradient is not None:
+            return gradient
+    raise NotApplicable(
+        "No gradient leads back from the logits. Does the model call detach or use no_grad? "
+        "occlusion and rise need no gradient."
+    )
+
+
+def _best_device(is_double: bool) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() and not is_double else "cpu"

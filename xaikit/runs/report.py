@@ -1,0 +1,170 @@
+"""One self-contained web page about a finished evaluation."""
+
+import base64
+import json
+from collections.abc import Iterator
+from itertools import combinations, cycle, product
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from xaikit.core.maps import image_size
+from xaikit.core.methods import Method
+from xaikit.evaluation.batch import Batch
+from xaikit.evaluation.plan import Plan
+from xaikit.figures import COLOURS, GREY, Figure, caption, draw_heatmap, draw_image, encode, panels
+from xaikit.metrics.removal import curve
+from xaikit.plots import plot_scores
+from xaikit.samples.containers import Samples
+from xaikit.summary import LEVEL, Summary, interval, number, paired_test, summarize
+
+EXAMPLES = 3  # at each end
+ROUNDING = 1e-4  # of the scores' scale: a model and its canonized form may differ by this
+TRIED = 32  # images on which the models' predictions are counted
+CURVE_IMAGES, CURVE_STEPS = 8, 10
+
+
+def render(scores: pd.DataFrame, plan: Plan, samples: Samples) -> str:
+    """The page. Its curves and examples explain a few of the images afresh."""
+    settings, problems = scores.attrs["settings"], scores.attrs["problems"]
+    summary = summarize(scores)
+    plain = pd.DataFrame(dict(scores.items()))  # pandas would copy attrs at every step
+    wide = plain.pivot(index="image", columns=["metric", "model", "explainer"], values="value")
+    wide = wide.sort_index(axis=1)
+    readable = samples[[i for i, name in enumerate(samples.names) if name not in problems]]
+    one_pass = min(model.passes.size for model in plan.models.values())
+    few, tried = (plan.read(_some(readable, n)) for n in (max(CURVE_IMAGES, one_pass), TRIED))
+    pictures = all(len(model.shape) == 3 for model in plan.models.values())
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
+    templates.filters["number"] = number
+    return templates.get_template("report.html").render(
+        settings=settings,
+        record=json.dumps(settings, indent=2, ensure_ascii=False),
+        problems=problems,
+        means=side_by_side(summary),
+        level=LEVEL,
+        overview=_embed(plot_scores(summary), "png"),
+        metrics=[
+            {
+                "method": metric,
+                "better": metric.better,
+                "summary": Summary(summary[summary["metric"] == metric.name]),
+                "pairs": list(_pairs(wide[metric.name], plan, metric.better)),
+            }
+            for metric in plan.metrics
+        ],
+        curves=[(name, _curves(plan, name, few)) for name in plan.models if pictures],
+        curve_count=len(few.names),
+        hits={name: _hits(plan, name, tried) for name in plan.models},
+        tried=len(tried.names),
+        examples=list(_examples(plan, samples, wide)) if pictures else [],
+    )
+
+
+def side_by_side(summary: Summary) -> pd.DataFrame:
+    """Explainers by metrics. Each cell holds the models' means, as "first / second"."""
+    table = pd.DataFrame(summary)
+    arrows = table["direction"].map({"higher": " ↑", "lower": " ↓"}).fillna("")
+    cells = (
+        table["mean"]
+        .map(number)
+        .groupby([table["explainer"], table["metric"] + arrows], sort=False)
+    )
+    return cells.agg(" / ".join).unstack(sort=False).rename_axis(index=None, columns=None)
+
+
+def _some(samples: Samples, count: int) -> Samples:
+    return samples[np.sort(np.random.default_rng(0).permutation(len(samples))[:count])]
+
+
+def _hits(plan: Plan, name: str, batch: Batch) -> int:
+    """How often the model predicts the explained class: seldom, if it is set up wrongly."""
+    model = plan.models[name]
+    target, _ = batch.targets_and_masks(model, plan.first_model)
+    return int((model.logits(batch.images(model)).argmax(1) == target).sum())
+
+
+def _under_test(plan: Plan) -> list[Method]:
+    """The explainers, as opposed to the controls."""
+    return [e for e in plan.explainers if not e.is_control] or plan.explainers
+
+
+def _pairs(table: pd.DataFrame, plan: Plan, better: str | None) -> Iterator[dict[str, Any]]:
+    """Each two models under one explainer; then each model's leading explainer against the rest."""
+    names, sign = [e.name for e in _under_test(plan)], -1 if better == "lower" else 1
+    pairs = [(e, b, a, (b, e), (a, e)) for a, b in combinations(plan.models, 2) for e in names]
+    for model in plan.models:
+        order = (sign * table[model][names].mean()).dropna().sort_values(ascending=False).index
+        pairs += [(model, order[0], e, (model, order[0]), (model, e)) for e in order[1:]]
+    for shared, first, second, a, b in pairs:
+        if len(gaps := (table[a] - table[b]).dropna()) > 1:
+            (gap, low, high), p = interval(gaps), paired_test(table[a], table[b])[1]
+            if gaps.abs().max() <= ROUNDING * table[a].abs().max():
+                verdict, p = "the same", 1.0
+            else:
+                verdict = (first if sign * gap > 0 else second) if p < LEVEL else "no clear gap"
+            labels = {"shared": shared, "first": first, "second": second, "verdict": verdict}
+            yield labels | {"gap": gap, "low": low, "high": high, "n": len(gaps), "p": p}
+
+
+def _curves(plan: Plan, name: str, batch: Batch) -> str:
+    shown = {
+        e.name: e for e in _under_test(plan) + [e for e in plan.explainers if e.name == "random"]
+    }
+    figure, axes = panels(1, 2, 3.2 + 0.25 * (len(shown) // 3), sharey=True)
+    styles = cycle([{"ls": ls, "color": c} for ls in ("-", "--", "-.") for c in COLOURS])
+    labels = []
+    for e, style in zip(plan.explain(batch, name, [*shown.values()]), styles, strict=False):
+        if not (ok := e.heatmap().flatten(1).amax(1) > 0).any():
+            continue
+        labels.append(e.explainer.name + f" ({int(ok.sum())} images)" * (not ok.all()))
+        inputs = e.model, e.images[ok], e.target[ok], e.relevance()[ok]
+        for ax, insert in zip(axes, (False, True), strict=True):
+            shares, values = curve(*inputs, CURVE_STEPS, insert=insert)
+            style = {"ls": ":", "color": GREY} if e.explainer.name == "random" else style
+            ax.plot(shares.cpu(), values.mean(0).cpu(), lw=2, **style)
+    axes[0].set(title="Deletion: lower is better", xlabel="share of pixels removed")
+    axes[1].set(title="Insertion: higher is better", xlabel="share of pixels put back")
+    axes[0].set(ylabel="probability of the class", ylim=(0, 1.02))
+    legend = figure.legend(
+        axes[0].lines, labels, loc="outside lower center", ncols=3, frameon=False
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return _embed(figure, "png")
+
+
+def _examples(plan: Plan, samples: Samples, wide: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """Each explainer's best and worst images, by the first metric that gave it scores."""
+    metrics = sorted(plan.metrics, key=lambda metric: "mask" not in metric.inputs)
+    for method, name in product(_under_test(plan), plan.models):
+        columns = ((metric, wide[metric.name, name, method.name].dropna()) for metric in metrics)
+        metric, values = next(((m, v) for m, v in columns if len(v)), (None, pd.Series()))
+        if metric is None:
+            continue
+        values = values.sort_values(ascending=metric.better == "lower", kind="stable")
+        if len(values) > 2 * EXAMPLES:
+            values = values.iloc[np.r_[:EXAMPLES, -EXAMPLES:0]]
+        (e,) = plan.explain(plan.read(samples[list(values.index)]), name, [method])
+        height, width = image_size(e.images)
+        figure, axes = panels(2, 2 * EXAMPLES, 1.45 * min(2, height / width) + 0.25)
+        for i, (photo, heat) in enumerate(axes.T[: len(values)]):
+            draw_image(photo, e.images[i], e.masks[i])
+            draw_heatmap(heat, e.heatmap(plan.sign)[i], e.masks[i])
+            caption(heat, number(values.iloc[i]))
+        for ax in axes[:, len(values) :].flat:
+            ax.set_axis_off()
+        yield {
+            "explainer": method.name,
+            "model": name,
+            "metric": metric.name,
+            "better": metric.better,
+            "images": list(zip(e.names, e.classes, strict=True)),
+            "picture": _embed(figure, "jpeg"),
+        }
+
+
+def _embed(figure: Figure, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(encode(figure.picture(), kind)).decode()}"

@@ -1,0 +1,57 @@
+"""A torch Dataset, whose items are image, (image, label), (image, label, mask) or such a dict."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from xaikit.core.errors import XaikitError
+from xaikit.core.randomness import global_seed
+from xaikit.samples.containers import Pixels, Sample, checked_masks, per_image
+from xaikit.samples.formats.matching import names_for
+from xaikit.samples.images import as_inputs, as_tensor
+
+
+def describe(dataset: Any) -> tuple[list[str], list[str] | None]:
+    """The names of its images and of its classes, as far as it gives them."""
+    if hasattr(dataset, "indices"):  # a Subset
+        names, classes = describe(dataset.dataset)
+        names = [names[index] for index in dataset.indices]
+        has_repeats = len(set(names)) < len(names)
+        return list(map(str, range(len(names)))) if has_repeats else names, classes
+    # A target_transform may renumber the classes, and then their names no longer hold.
+    classes = (
+        None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
+    )
+    if hasattr(dataset, "imgs") and hasattr(dataset, "class_to_idx"):  # an ImageFolder
+        names = names_for([Path(path).absolute() for path, _ in dataset.imgs])
+    else:
+        names = list(map(str, range(len(dataset))))
+    if not isinstance(classes, list | tuple):
+        return names, None
+    return names, [", ".join(x) if isinstance(x, tuple) else str(x) for x in classes]
+
+
+def read_item(dataset: Any, index: int) -> Sample:
+    try:
+        with global_seed(index):  # a random transform must give the same image every time
+            item = dataset[index]
+    except OSError as error:
+        return Sample(Path(str(index)), fault=f"Cannot read item {index} of the dataset: {error}")
+    if isinstance(item, Mapping):
+        if "image" not in item:
+            raise XaikitError(f"The dataset's items have no key 'image', only {list(item)}.")
+        item = [item.get(key) for key in ("image", "label", "mask")]
+    image, label, mask = [*(item if isinstance(item, tuple | list) else [item]), None, None][:3]
+    if getattr(label, "ndim", 0) > 1 or isinstance(label, Image.Image):
+        label, mask = mask, label
+    if not isinstance(image, Image.Image):
+        image = as_inputs(as_tensor(image)[None])[0]
+    sample = Sample(image, per_image(label, 1, "labels")[0])
+    if mask is None or isinstance(mask, str | Path):  # some datasets add the file's name
+        return sample
+    size = image.size[::-1] if isinstance(image, Image.Image) else image.shape[1:]
+    pixels = checked_masks(mask, (1, *size))[0].numpy()
+    return replace(sample, objects=(Pixels(pixels),))

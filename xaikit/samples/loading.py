@@ -1,0 +1,266 @@
+"""`load_samples`: from image files and their annotations to Samples."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from xaikit.core.errors import Remedy, XaikitError, printable, unknown
+from xaikit.samples.containers import Label, Sample, Samples
+from xaikit.samples.formats import datasets, voc, yolo
+from xaikit.samples.formats.coco import read_coco
+from xaikit.samples.formats.common import Entry
+from xaikit.samples.formats.masks import read_mask
+from xaikit.samples.formats.matching import files_in, match, names_for, split
+from xaikit.samples.formats.table import read_table
+from xaikit.samples.images import SUFFIXES, photo_size
+
+CHECKED = 100  # so many images are compared with their annotations at once, the rest when read
+MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|trimap)$", re.IGNORECASE)
+
+
+def load_samples(
+    images: Any = None,
+    annotations: str | os.PathLike | None = None,
+    label_map: Mapping[Any, Label] | None = None,
+    *,
+    classes: Any = None,
+    boxes: bool = False,
+) -> Samples:
+    """Images with their labels and ground truth. Pixels are read only when they are needed.
+
+    images: a file, a list of files or PIL images, a folder, a folder of class-named folders, or a
+        torch Dataset. By default the bundled photos; `annotations="masks"` gives those with masks.
+    annotations: a CSV (image, label, xmin, ymin, xmax, ymax; or ImageNet's), COCO's JSON, YOLO's
+        YAML, or a folder of Pascal VOC XML files, YOLO text files or masks.
+    label_map: the model's class for each of the data's, as in {"cat": "tabby", "dog": 207}.
+    classes: the names of numbered labels and mask values: a list, a dict, a file, or "voc".
+    boxes: use COCO's boxes, even where it has masks.
+    """
+    labels = Labels({str(key): x for key, x in (label_map or {}).items()}, _class_names(classes))
+    if images is None:
+        return _bundled(annotations, labels)
+    if isinstance(images, str | os.PathLike | Image.Image):
+        images = [images]
+    if isinstance(images, Samples) or hasattr(images, "shape") and not hasattr(images, "str"):
+        raise XaikitError("load_samples reads files. For tensors, use Samples(images, labels).")
+    if hasattr(images, "batch_size"):  # a DataLoader
+        images = images.dataset
+    if hasattr(images, "str") or not hasattr(images, "__getitem__"):  # a column, or a glob
+        images = list(images) if hasattr(images, "__iter__") else [images]
+    if not hasattr(images, "__len__"):
+        raise XaikitError("A Dataset must have a length, and give its items by index.")
+    if not len(images):
+        raise XaikitError("There are no images to load.")
+    if isinstance(images, list | tuple) and all(isinstance(x, str | os.PathLike) for x in images):
+        return _from_files(list(map(_existing, images)), annotations, labels, boxes)
+    if annotations is not None:
+        raise XaikitError("Annotations are matched by file name, so give the images as files.")
+    names, own = datasets.describe(images)
+    if own and label_map and not labels.names:
+        labels.names = dict(enumerate(own))
+    return Samples.lazy(names, partial(_fetch_item, images, labels), None if label_map else own)
+
+
+@dataclass
+class Labels:
+    """From the labels in the files to those that the model is asked for."""
+
+    mapping: dict[str, Label]
+    names: dict[int, str] = field(default_factory=dict)
+    private: bool = False  # the files number their classes in their own way, not the model's
+
+    def name(self, label: Label) -> Label:
+        if label is None or str(label) in self.mapping or not str(label).isdecimal():
+            return label
+        return self.names.get(int(label), f"class {label}" if self.private or self.names else label)
+
+    def apply(self, sample: Sample) -> Sample:
+        """The sample relabelled. Among several classes, one that `mapping` mentions comes first."""
+        own = [self.name(x) for x in (sample.label, *(item.label for item in sample.objects))]
+        mapped = [self.mapping.get(str(label), label) for label in own]
+        wanted = [new for old, new in zip(own, mapped, strict=True) if str(old) in self.mapping]
+        label = next((x for x in wanted + mapped if x is not None), None)
+        pairs: Any = zip(sample.objects, mapped[1:], strict=True)
+        return replace(sample, label=label, objects=tuple(replace(x, label=y) for x, y in pairs))
+
+
+def _fetch_item(dataset: Any, labels: Labels, index: int) -> Sample:
+    return labels.apply(datasets.read_item(dataset, index))
+
+
+def _fetch_file(read: Callable, labels: Labels, key: tuple[str, Label, Any]) -> Sample:
+    """`key` is the image's path, its folder's label, and its Entry, annotation file or fault."""
+    path, label, entry = key
+    if isinstance(entry, XaikitError):
+        return Sample(Path(path), fault=str(entry))
+    try:
+        entry = entry if isinstance(entry, Entry) else read(entry)
+    except XaikitError as error:
+        return Sample(Path(path), fault=str(error))
+    return labels.apply(Sample(Path(path), entry.label or label, entry.objects, entry.size))
+
+
+def _bundled(annotations: Any, labels: Labels) -> Samples:
+    if annotations not in (None, "boxes", "masks"):
+        raise XaikitError('Give the images too. The bundled photos have "boxes" and "masks".')
+    data, items = Path(str(files("xaikit.data"))), {}
+    for file, entry in read_table(data / "boxes.csv")[0].items():
+        photo, objects = data / "photos" / file, entry.objects
+        if annotations == "masks":
+            if not (mask := data / "masks" / f"{photo.stem}.png").exists():
+                continue
+            pixels: Any = read_mask(mask).objects[0]
+            objects = (replace(pixels, label=entry.label),)
+        items[photo.stem] = labels.apply(Sample(photo, entry.label, objects))
+    return Samples.of(items)
+
+
+def _from_files(places: list[Path], annotations: Any, labels: Labels, boxes: bool) -> Samples:
+    source = None if annotations is None else _existing(annotations)
+    found = _find_images(places, source)
+    entries: dict[str, Any] = {}
+    read: Callable = read_mask
+    whole_set = True  # whether the annotations may well cover many more images than these
+    if source is None:
+        pass
+    elif (suffix := source.suffix.lower()) == ".json" and source.is_file():
+        entries = read_coco(source, boxes)
+    elif suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise XaikitError(f"{source.name} is a spreadsheet's own file. Save the sheet as CSV.")
+    elif (
+        source.is_dir() or suffix in (".xml", ".yaml", ".yml", *SUFFIXES) or _is_yolo(source, found)
+    ):
+        entries, read = _file_per_image(source, list(found), labels)
+    else:
+        entries, whole_set = read_table(source)
+
+    paths = list(found)
+    matched = match(entries, paths)
+    if source and not matched:
+        example = f"such as {next(iter(entries))!r}" if entries else "of which there are none"
+        raise XaikitError(
+            f"None of the annotations in {source}, {example}, is for one of the images, such as "
+            f"{paths[0].name!r}. They are matched by file name."
+        )
+    said = [entries[matched[path]] if path in matched else Entry() for path in paths]
+    labelled = labels.private or read is voc.read_voc
+    labelled |= any(
+        x.label or x.objects and x.objects[0].label for x in said if isinstance(x, Entry)
+    )
+    names = names_for(paths)
+    keys = [(str(p), None if labelled else found[p], x) for p, x in zip(paths, said, strict=True)]
+
+    # An image that a folder lacks is still counted, unless the folder is a sample of a data set.
+    used, taken = set(matched.values()), set(names)
+    absent = [reference for reference in entries if reference not in used]
+    if any(x.is_dir() for x in places) and not (whole_set and len(absent) > len(matched)):
+        for reference in absent:
+            stem = split(reference)[1]
+            names.append(f"{reference} (missing)" if stem in taken else stem)
+            taken.add(stem)
+            fault = XaikitError(f"The image {reference} is annotated, but not in {places[0]}.")
+            keys.append((str(places[0] / stem), None, fault))
+    samples = Samples.lazy(
+        list(map(printable, names)), partial(_fetch_file, read, labels), keys=keys
+    )
+    _warn_early(samples, [*range(min(CHECKED, len(paths))), *range(len(paths), len(keys))])
+    return samples
+
+
+def _find_images(places: list[Path], source: Path | None) -> dict[Path, Label]:
+    """The image files, each with the name of the subfolder that it lies in."""
+    found: dict[Path, Label] = {}
+    for place in places:
+        if not place.is_dir():
+            if place.suffix.lower() in (".csv", ".json", ".xml", ".yaml", ".txt", ".zip"):
+                remedy = Remedy("Give it", "load_samples", "annotations", place.name)
+                raise XaikitError(f"{place} is no image.", remedy)
+            found[place] = None
+            continue
+        depth = len(place.parts)
+        inner = source.parts if source and place in source.parents else None
+        for path in files_in(place, SUFFIXES):
+            if path.parts[: len(inner or ())] == inner:  # a folder of masks among the photos
+                continue
+            if not (source == place and MASK_ENDING.search(path.stem)):
+                found[path] = path.parts[depth] if len(path.parts) > depth + 1 else None
+    if not found:
+        raise XaikitError(f"There are no images in {places[0]}.")
+    return found
+
+
+def _is_yolo(source: Path, images: Mapping[Path, Label]) -> bool:
+    return source.suffix == ".txt" and any(source.stem == path.stem for path in images)
+
+
+def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[dict, Callable]:
+    """The annotation files, by the name of the image that each is for, and their reader."""
+    if source.suffix.lower() in (".yaml", ".yml") and source.is_file():
+        labels.names = labels.names or yolo.read_names(source)
+        folder = Path(os.path.commonpath([path.parent for path in images])).as_posix()
+        source = _existing(re.sub(r"(.*/)images(?=/|$)", r"\1labels", folder))  # as YOLO does
+    kinds: dict[str, dict[str, Path]] = {}
+    photos, stems = set(images), {path.stem for path in images}
+    for path in files_in(source, (".xml", ".txt", *SUFFIXES)) if source.is_dir() else [source]:
+        kind = {".xml": "VOC", ".txt": "YOLO"}.get(path.suffix.lower(), "mask")
+        if path in photos or path.name.lower() in ("classes.txt", "readme.txt", "labels.txt"):
+            continue
+        stem = path.stem if path.stem in stems else MASK_ENDING.sub("", path.stem)
+        name = stem if source.is_dir() or len(images) > 1 else images[0].stem
+        reference = (path.parent / name).relative_to(source.parent).as_posix()
+        if (other := kinds.setdefault(kind, {}).setdefault(reference, path)) != path:
+            raise XaikitError(f"Both {other} and {path} annotate {name}. Remove one.")
+    fitting = [kind for kind in kinds if len(kinds) == 1 or match(kinds[kind], images)]
+    if len(fitting) > 1:
+        raise XaikitError(
+            f"{source} holds {' and '.join(fitting)} files. Give a folder of one kind."
+        )
+    kind = next(iter(fitting or kinds), "mask")
+    labels.private = kind == "YOLO" or kind == "mask" and bool(labels.names)
+    if kind == "YOLO" and not labels.names:
+        labels.names = yolo.find_names(source if source.is_dir() else source.parent)
+    readers: dict[str, Callable] = {"VOC": voc.read_voc, "YOLO": yolo.read_yolo}
+    return kinds.get(kind, {}), readers.get(kind, partial(read_mask, by_class=labels.private))
+
+
+def _warn_early(samples: Samples, positions: list[int]) -> None:
+    part, problems = samples[positions], []
+    for name, sample in zip(part.names, part.items(), strict=True):
+        try:
+            if sample.fault:
+                raise XaikitError(sample.fault)
+            for _ in sample.draw(*photo_size(sample.source)):  # type: ignore[arg-type]
+                pass
+        except XaikitError as error:
+            problems.append(f"\n  {name}: {error}")
+    if problems:
+        count = f"{len(problems)} of the {len(samples)} images"
+        warnings.warn(f"{count} will count as undefined:{''.join(problems[:10])}", stacklevel=4)
+
+
+def _existing(place: Any) -> Path:
+    if not isinstance(place, str | os.PathLike):
+        raise XaikitError(f"Expected the path of a file or a folder, not a {type(place).__name__}.")
+    path = Path(os.path.abspath(os.path.expanduser(place)))
+    if not os.path.exists(path):
+        nearby = sorted(os.listdir(path.parent)) if os.path.isdir(path.parent) else []
+        raise XaikitError(f"{path} does not exist. {unknown('name', path.name, nearby)}")
+    return path
+
+
+def _class_names(classes: Any) -> dict[int, str]:
+    if isinstance(classes, str) and classes == "voc":
+        classes = voc.CLASSES.split()
+    if isinstance(classes, str | os.PathLike):
+        return yolo.read_names(_existing(classes))
+    if isinstance(classes, Mapping):
+        return {int(number): str(name) for number, name in classes.items()}
+    return dict(enumerate(map(str, [] if classes is None else classes)))
