@@ -5,6 +5,9 @@ import pytest
 
 import xaikit as xk
 
+# Before torch loads, so that workers do not fight over cores and sums round alike everywhere.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def reference():
@@ -28,3 +31,13 @@ def shapes_model():
 @pytest.fixture
 def shapes():
     return xk.make_shapes(4)
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    """Gets an entry for each call of torch.export."""
+    import torch
+
+    calls, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(1) or export(*a, **k))
+    return calls

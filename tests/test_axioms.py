@@ -273,6 +273,7 @@ def test_on_shapes(shapes_model, seed):
     assert found["integrated_gradients"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_on_resnet18(resnet18, seed):
     explainers = ["saliency", "lrp_epsilon_plus", "integrated_gradients"]

@@ -1,8 +1,10 @@
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser import chromium, jupyter_lab, run_notebook
 
 
+@pytest.mark.slow
 def test_a_lesson_responds_in_jupyterlab(tmp_path):
     with jupyter_lab(tmp_path) as address, chromium() as page:
         assert page.request.get(f"{address}/api/contents").status == 403  # the token is on

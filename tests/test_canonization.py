@@ -1,5 +1,6 @@
 import copy
 import io
+import math
 import random as python_random
 
 import pytest
@@ -13,6 +14,7 @@ from torchvision.ops import FrozenBatchNorm2d
 import xaikit as xk
 from tests.nets import Net, gap, random, seeded
 from xaikit.graph import folding
+from xaikit.model.cache import prepare
 from xaikit.model.identity import identify
 
 INPUTS = 4 * random(3, 3, 9, 11) - 2
@@ -45,6 +47,7 @@ def small(flow, eps=1e-5, **options):
     return seeded(make)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["vgg16_bn", "resnet18", "resnet50", "densenet121", "efficientnet_b0", "mobilenet_v3_large"]
@@ -132,14 +135,20 @@ def test_an_in_place_sum_changes_every_name_for_the_tensor():
     assert not norms(canonized(small(flow)))
 
 
-def test_a_change_through_a_view_is_refused():
-    def flow(self, x):
-        y = self.norm(self.first(x))
-        y[:, :2].mul_(3)
-        return y
+def test_a_change_through_a_slice_is_followed_and_through_a_reshaped_view_refused():
+    def flow(view):
+        def change(self, x):
+            y = self.norm(self.first(x))
+            kept = y.clone()
+            view(y).mul_(3)
+            y[:, 3, 2:] = kept[:, 0, 2:]
+            return y + kept
 
-    with pytest.raises(xk.NotApplicable, match="assigns to a part of a tensor"):
-        xk.canonize(small(flow), INPUTS)
+        return change
+
+    assert not norms(canonized(small(flow(lambda y: y[:, :2]))))
+    with pytest.raises(xk.NotApplicable, match="through a reshaped view"):
+        xk.canonize(small(flow(lambda y: y.transpose(2, 3))), INPUTS)
 
 
 def test_a_branch_on_the_size_is_guarded():
@@ -256,6 +265,8 @@ def test_random_graphs_keep_their_function():
         result = canonized(net)
         folds += result.report.fold.tolist()
         if seed % 5 == 0:  # and so does the fast path
+            prepare(net, (3, 9, 11)).expect(math.inf)
+            assert prepare(net, (3, 9, 11)).fast_graph
             images = random(2, 3, 9, 11).requires_grad_()
             (expected,) = torch.autograd.grad(net(images)[:, 0].sum(), images)
             assert gap(xk.explain(net, images, "saliency", target=0).attribution, expected) < 1e-4

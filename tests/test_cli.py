@@ -254,6 +254,7 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.slow
 def test_a_new_user_follows_the_docs(tmp_path):
     """The page's command and its lines of Python, as they stand, give the same scores."""
     with global_seed(0):

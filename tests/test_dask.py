@@ -28,6 +28,7 @@ def assert_same(folder, expected):
     pd.testing.assert_frame_equal(xk.load_scores(folder), expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_worker_is_killed_midway(client, tmp_path, shapes_model):
     notes = tmp_path / "notes"
 
@@ -61,6 +62,7 @@ def test_a_worker_is_killed_midway(client, tmp_path, shapes_model):
     assert_same(tmp_path / "out", xk.evaluate(*job, **options))
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_files_or_code_on_the_workers(client, tmp_path):
     write_shapes(tmp_path, 6)
     (tmp_path / "parts.py").write_text("def soften(x):\n    return x.tanh()\n")
@@ -83,6 +85,7 @@ def test_the_command_needs_no_files_or_code_on_the_workers(client, tmp_path):
     assert run(tmp_path, *options.split(), "--out", "there").returncode == 0  # the same run
 
 
+@pytest.mark.slow
 def test_a_workers_error_is_the_users_error(client, tmp_path, shapes_model, shapes):
     with pytest.raises(xk.XaikitError, match="Unknown class 'hexagon'"):
         xk.make_report(shapes_model, shapes, folder=tmp_path, client=client, target="hexagon")

@@ -28,6 +28,7 @@ def test_own_model_with_its_quantus_recipe():
     assert names["scores"].value.notna().all()
 
 
+@pytest.mark.slow
 def test_canonization():
     assert run_examples("docs/canonization.md")["relevance"]["input"].shape == (1, 3, 224, 224)
 
@@ -36,6 +37,7 @@ def test_teaching():
     assert run_examples("docs/teaching.md")["shown"][-1].status == "not attempted"
 
 
+@pytest.mark.slow
 def test_readme():
     assert run_examples("README.md")["scores"].value.notna().all()
 

@@ -111,6 +111,7 @@ def test_hidden_input_is_on_the_page_only(course):
     assert "tqdm" not in parse(course / "site/week 1.slides.html").text
 
 
+@pytest.mark.slow
 def test_links_lead_round_the_site_without_a_network(course):
     with visit(course / "site/index.html") as (page, faults):
         assert "GalgenTX" in page.content()  # the author of a photo that must be credited
@@ -258,6 +259,7 @@ def test_without_slide_marks_each_heading_begins_a_slide(tmp_path):
     assert [len(slide) for slide in slides] == [2, 3]
 
 
+@pytest.mark.slow
 def test_keys_turn_slides_and_fragments_and_each_slide_prints_on_a_page(tmp_path):
     cells = [text("# One", "slide"), text("Later", "fragment"), text("Aside", "notes")]
     cells += [text("Two", "subslide"), text("Skipped", "skip"), text("## Three", "slide")]
@@ -281,6 +283,7 @@ def test_keys_turn_slides_and_fragments_and_each_slide_prints_on_a_page(tmp_path
     assert faults == []
 
 
+@pytest.mark.slow
 def test_a_crowded_slide_continues_and_loses_nothing(tmp_path):
     cells = [text("## Long", "slide"), *(text(f"Cell {n}") for n in range(50))]
     with visit(write_deck(new_notebook(cells=cells), tmp_path)) as (page, _):
@@ -290,6 +293,7 @@ def test_a_crowded_slide_continues_and_loses_nothing(tmp_path):
     assert all(slide["scale"] >= 0.85 and not slide["overflows"] for slide in slides)
 
 
+@pytest.mark.slow
 def test_an_opened_answer_stays_on_its_slide(tmp_path):
     answer = f"<details><summary>Answer</summary>\n\n{paragraphs(17)}\n\n</details>"
     notebook = new_notebook(cells=[text(answer, "slide")])
@@ -302,6 +306,7 @@ def test_an_opened_answer_stays_on_its_slide(tmp_path):
         assert box["y"] + box["height"] <= page.locator("footer").bounding_box()["y"]
 
 
+@pytest.mark.slow
 def test_the_slide_check_names_each_fault(tmp_path):
     remote = code("styled", "slide")
     link = '<link rel="stylesheet" href="https://example.invalid/a.css">'

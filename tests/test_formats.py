@@ -229,6 +229,7 @@ def test_an_oversized_file_is_refused_unread(tmp_path):
         read_table(path)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("images", "annotations", "count", "with_mask"),
@@ -248,6 +249,7 @@ def test_real_data_sets_load(reference, images, annotations, count, with_mask):
     assert (len(masks), masks.flatten(1).any(1).sum()) == (count, with_mask)
 
 
+@pytest.mark.slow
 def test_real_coco_masks_equal_pycocotools(reference):
     from pycocotools.coco import COCO
 
@@ -258,6 +260,7 @@ def test_real_coco_masks_equal_pycocotools(reference):
         assert np.array_equal(sum(sample.draw(*sample.size)), expected)
 
 
+@pytest.mark.slow
 def test_real_masks_lie_in_the_boxes_of_another_format(reference):
     yolo, names = reference / "yolo", ["2007_000039", "2007_000063", "2007_000346"]
     photos = [reference / f"voc/JPEGImages/{name}.jpg" for name in names]

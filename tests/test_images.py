@@ -95,6 +95,7 @@ def test_wrong_tensors_get_their_cause(images, cause):
         as_inputs(images)
 
 
+@pytest.mark.slow
 def test_real_files_of_every_kind(reference):
     scenes = xk.load_samples(reference / "image_files/exif").images
     assert len(scenes) == 8

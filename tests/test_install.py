@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.browser import jupyter_lab
 from xaikit.course.lab import copy_lessons
 
@@ -28,6 +30,7 @@ def test_lessons_are_never_overwritten(tmp_path):
     assert (tmp_path / LESSONS[0]).read_text() == "my notes"
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     source, home, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

@@ -1,9 +1,12 @@
 import random as python_random
 
+import pytest
 import torch
+from captum.attr import Saliency
 from torch import nn
 
-from tests.nets import gap, random, seeded
+import xaikit as xk
+from tests.nets import Net, gap, random, seeded
 from xaikit.graph.layers import apply
 
 
@@ -20,3 +23,21 @@ def test_random_convolutions_keep_their_output_and_gradient():
             upstream = random(*expected.shape) - 0.5
             gradients = (torch.autograd.grad(y, x, upstream)[0] for y in (ours, expected))
             assert gap(ours, expected) < 1e-5 and gap(*gradients) < 1e-5, shape
+
+
+@pytest.mark.parametrize("name", ["saliency", "guided_backprop", Saliency])
+@pytest.mark.parametrize(
+    "flow",
+    [
+        lambda s, x: s.head(s.norm(x.contiguous()).flatten(2).transpose(1, 2)).mean(1),
+        lambda s, x: s.norm(s.head(x.flatten(2).mT).mT.reshape(-1, 3, 4, 4))[:, :, 0].sum(2),
+        lambda s, x: s.head(s.norm(x.view(len(x), -1).view(x.shape)).flatten(2).mT).sum(1),
+    ],
+)
+def test_one_images_gradient_through_batch_norm_agrees_with_finite_differences(flow, name):
+    net = seeded(lambda: Net(flow, norm=nn.BatchNorm2d(3), head=nn.Linear(3, 3))).double()
+    image = random(1, 3, 4, 4).double()
+    steps = torch.eye(48).view(48, 3, 4, 4)  # the network is linear, so any step is exact
+    expected = (net(image + steps) - net(image))[:, 2].view(image.shape)
+    found = xk.explain(net, image, name, target=2).attribution
+    assert gap(found, expected.abs() if name is Saliency else expected) < 1e-9

@@ -30,7 +30,7 @@ def test_one_unit_by_hand(name, expected):
     assert result.attribution.flatten().tolist() == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.fixture(scope="module", params=["vgg", "resnet"])
+@pytest.fixture(scope="module", params=["vgg", pytest.param("resnet", marks=pytest.mark.slow)])
 def network(request, resnet18):
     if request.param == "vgg":
         features = lambda: torchvision.models.vgg.make_layers([8, 8, "M", 16, 16, "M"], True)  # noqa: E731
@@ -118,6 +118,7 @@ def test_gamma_by_depth():
     assert gap(mixed["input"], low["input"]) > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["efficientnet_b0", "mobilenet_v3_small", "densenet121", "shufflenet_v2_x0_5"]

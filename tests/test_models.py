@@ -204,6 +204,7 @@ def test_explaining_in_a_loop_leaves_no_tensors_behind():
     assert tensors_after(1) >= tensors_after(50)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_integration_steps():
     code = """
@@ -217,6 +218,7 @@ for steps in (32, 512):
     assert many < 1.15 * few
 
 
+@pytest.mark.slow
 def test_grad_cam_finds_a_hugging_face_vits_token_grid():
     from pytorch_grad_cam import GradCAM
     from transformers import ViTForImageClassification
@@ -236,6 +238,7 @@ def test_grad_cam_finds_a_hugging_face_vits_token_grid():
     assert "9" in other.settings["layer"] and gap(other.heatmap(), explanation.heatmap()) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layer"),
     [

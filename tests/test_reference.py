@@ -12,6 +12,7 @@ def imagenet(reference, expected):
     return samples[list(expected.image.unique())]
 
 
+@pytest.mark.slow
 def test_grad_cam(reference, resnet18):
     expected = pd.read_csv(reference / "expected" / "resnet18_grad_cam.csv")
     metrics = {name: name.replace("_mean_fill", "(fill='mean')") for name in expected.columns[2:]}
@@ -23,6 +24,7 @@ def test_grad_cam(reference, resnet18):
         assert mean == pytest.approx(expected[name].mean(), abs=0.5 if "drop" in name else 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "tolerance"), [("resnet18", 0.005), ("densenet121", 0.02)])
 def test_lrp(reference, name, tolerance):
     expected = pd.read_csv(reference / "expected" / f"{name}_lrp.csv")

@@ -124,6 +124,7 @@ def test_vectors_get_tables_alone(tmp_path):
     assert "not normalised" in page and page.count("<img") == 1
 
 
+@pytest.mark.slow
 def test_in_a_browser_names_stay_text_and_nothing_is_fetched(tmp_path, shapes_model):
     classes = [f"{MARKUP} class {i}" for i in range(4)]
     photos, boxes = write_shapes(tmp_path, 4, classes)

@@ -139,6 +139,7 @@ def swap_activation(net):
         (lambda model: {"target": "prediction"}, "target"),
         (lambda model: {"model": altered(model, nudge)}, "weights"),
         (lambda model: {"model": altered(model, swap_activation)}, "network"),
+        (lambda model: {"model": altered(model, lambda net: setattr(net, "_t", 2))}, "network"),
         (lambda model: {"model": xk.wrap_model(model, mean=0.4)}, "mean"),
         (lambda model: {"model": xk.wrap_model(model, classes=model.classes[::-1])}, "classes"),
         (lambda model: {"samples": xk.make_shapes(5)}, "count was 4"),
@@ -295,6 +296,7 @@ def assert_resumes(folder, unbroken):
     assert len(times) == COUNT and times.total() <= COUNT + BATCH
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
 def test_a_killed_command_resumes(tmp_path, unbroken, report, name):
@@ -316,6 +318,7 @@ def test_a_killed_command_resumes(tmp_path, unbroken, report, name):
     assert_resumes(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("room", [24_000, 60_000], ids=["while scoring", "while reporting"])
 def test_a_run_that_cannot_write_any_more_resumes(tmp_path, unbroken, room):
@@ -343,6 +346,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_hardly_grows_from_200_to_2000_images(tmp_path):
     """Held at once, these 2,000 inputs alone would take 1.2 GB."""

@@ -48,6 +48,7 @@ def test_short_names_mean_torchvisions_weights_and_draw_no_random_numbers():
         xk.load_model("resnet_18")
 
 
+@pytest.mark.slow
 def test_without_a_network_only_what_is_cached_loads(tmp_path):
     def python(*arguments, **variables):
         command = [sys.executable, *arguments]

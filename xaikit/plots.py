@@ -26,7 +26,7 @@ from xaikit.figures import (
     draw_outline,
     panels,
 )
-from xaikit.summary import Summary, summarize
+from xaikit.summary import Summary, number, summarize
 
 
 def show(
@@ -81,6 +81,19 @@ def show(
                 caption(ax, title, 16 if len(things) > 3 else 24)
     for ax in figure.axes:
         ax.set_visible(bool(ax.images))
+    return figure
+
+
+def show_scored(e: Explanation, scores: Sequence[float], columns: int, sign: Sign) -> Figure:
+    """Each image above its score and its heatmap, in a fixed number of columns."""
+    height, width = image_size(e.images)
+    figure, axes = panels(2, columns, WIDTH / columns * min(2, height / width) + 0.25)
+    for i, heatmap in enumerate(e.heatmap(sign)):
+        draw_image(axes[0, i], e.images[i], e.masks[i])
+        draw_heatmap(axes[1, i], heatmap, e.masks[i])
+        caption(axes[1, i], number(scores[i]))
+    for ax in axes[:, len(e) :].flat:
+        ax.set_axis_off()
     return figure
 
 

@@ -15,20 +15,31 @@ RESAMPLES = 1999
 LEVEL = 0.05
 KEYS = ["model", "metric", "explainer"]
 FIELDS = ["mean", "low", "high", "n", "undefined", "direction", "control", "p", "verdict"]
+ARROWS = {"higher": " ↑", "lower": " ↓"}
 
 
-class Summary(pd.DataFrame):
-    """A DataFrame that displays its rows grouped and rounded."""
+class Table(pd.DataFrame):
+    """A DataFrame that displays as its method `readable` says, also after it is sliced."""
 
     @property
     def _constructor(self) -> type:
-        return Summary
+        return type(self)
+
+    def __repr__(self) -> str:
+        return self.readable().to_string()
+
+    def _repr_html_(self) -> str:
+        return self.readable().to_html(classes="tex2jax_ignore mathjax_ignore")
+
+
+class Summary(Table):
+    """A DataFrame that displays its rows grouped and rounded."""
 
     def readable(self) -> pd.DataFrame:
         """The table as it is displayed, in text."""
         if list(self.columns) != KEYS + FIELDS or self.empty:
             return pd.DataFrame(self)
-        arrows = self["direction"].map({"higher": " ↑", "lower": " ↓"}).fillna("")
+        arrows = self["direction"].map(ARROWS).fillna("")
         levels = [self["metric"] + arrows, self["explainer"]]
         if self["model"].nunique() > 1:
             levels.insert(1, self["model"])
@@ -42,12 +53,6 @@ class Summary(pd.DataFrame):
         }
         index = pd.MultiIndex.from_arrays(levels, names=[None] * len(levels))
         return pd.DataFrame(columns, index=index)
-
-    def __repr__(self) -> str:
-        return self.readable().to_string()
-
-    def _repr_html_(self) -> str:
-        return self.readable().to_html(classes="tex2jax_ignore mathjax_ignore")
 
 
 def number(value: float, digits: int = 3) -> str:

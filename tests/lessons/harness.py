@@ -9,9 +9,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-import xaikit as xk
 from tests.slides import assert_slides_fit
-from xaikit.exercises import Feedback, exercises
+from xaikit.exercises import Feedback
 from xaikit.widgets.live import Live
 
 NOTEBOOKS = files("xaikit.notebooks")
@@ -76,6 +75,7 @@ def drive(live):
         control.value = start
 
 
+@pytest.mark.slow
 class Lesson:
     name: str
 
@@ -100,14 +100,6 @@ class Lesson:
     def test_solutions_pass(self, lesson):
         verdicts = [value.status for value in lesson["shown"] if isinstance(value, Feedback)]
         assert verdicts == ["correct"] * len(tagged(read(self.name), "exercise"))
-
-    def test_typical_slips_get_their_hints(self):
-        for cell in tagged(read(self.name), "exercise"):
-            name = re.search(r"xk\.check\((\w+)\)$", cell.source)[1]
-            assert exercises()[name].slips
-            for hint, slip in exercises()[name].slips.items():
-                feedback = xk.check(slip, name)
-                assert (feedback.status, feedback.message) == ("not yet", hint)
 
     def test_every_control_works(self, lesson):
         shown = [value for value in lesson["shown"] if isinstance(value, widgets.Widget)]

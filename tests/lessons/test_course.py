@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import xaikit as xk
 from tests.lessons.harness import NOTEBOOKS, read, tagged
+from xaikit.exercises import exercises
 
 NAMES = sorted(file.name[:-6] for file in NOTEBOOKS.iterdir() if file.name.endswith(".ipynb"))
 LESSONS = NAMES[1:-1]
@@ -38,3 +40,13 @@ def test_every_exercise_has_a_name_of_its_own_a_hint_and_a_solution():
         assert len(stubs) == len(hints) == len(solutions) >= 2
         names += [stub.source.splitlines()[-1] for stub in stubs]
     assert len(set(names)) == len(names) >= 25
+
+
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_typical_slips_get_their_hints(lesson):
+    for cell in tagged(read(lesson), "exercise"):
+        name = re.search(r"xk\.check\((\w+)\)$", cell.source)[1]
+        assert exercises()[name].slips
+        for hint, slip in exercises()[name].slips.items():
+            feedback = xk.check(slip, name)
+            assert (feedback.status, feedback.message) == ("not yet", hint)

@@ -138,6 +138,7 @@ def test_best_and_worst_follow_the_direction(bench, shapes_model):
         bench.best_and_worst(xk.evaluate(shapes_model, bench.samples[:1], "smoothgrad", "iou"))
 
 
+@pytest.mark.slow
 def test_uploading_and_drawing_in_a_browser(tmp_path):
     code = "import xaikit as xk\nxk.workbench(xk.load_model('shapes'), xk.make_shapes(2))"
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}

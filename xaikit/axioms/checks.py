@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from xaikit.graph.nodes import build
 from xaikit.model.outputs import two_sided
 from xaikit.model.working import WorkingCopy
 
-CANDIDATES = 8  # features tried on the model, for each that is put to the explainer
+FEATURES = 8  # features tried on the model, for each that is put to the explainer
 
 
 class Rewired(nn.Module):
@@ -66,9 +67,8 @@ class Bench:
             free = grid.unique()
             free = free if allowed is None else free[~torch.isin(free, grid[~allowed])]
             if len(free):
-                return [
-                    grid == i for i in free[torch.randperm(len(free), generator=random)[:count]]
-                ]
+                chosen = free[torch.randperm(len(free), generator=random)[:count]]
+                return [grid == number for number in chosen]
         return []
 
     @property
@@ -80,12 +80,14 @@ class Bench:
     def rebuilt(self) -> WorkingCopy:
         return sibling(self.model, build(self.model.graph), output=None)
 
+    @property
+    def inputs(self) -> Tensor:
+        return torch.cat([example.x for example in self.examples])
+
     @cached_property
     def twins(self) -> dict[str, WorkingCopy]:
         try:
-            return make_twins(
-                self.model, torch.cat([example.x for example in self.examples]), self.seed
-            )
+            return make_twins(self.model, self.inputs, self.seed)
         except NotApplicable as error:
             raise NotApplicable("This model has no graph. Supply a twin with twin=.") from error
 
@@ -129,13 +131,15 @@ def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """If input and baseline differ in one feature and the outputs differ, it gets attribution."""
     model = bench.model
 
-    def pair(x: Tensor, start: Tensor, feature: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
+    def pair(x: Tensor, feature: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
+        """The feature alone on the baseline, or the input with and without it."""
+        start = candidate.baseline(model, x)
         return (x.where(feature, start), start) if alone else (x, start.where(feature, x))
 
-    def measure(feature: Tensor, alone: bool, candidate: Candidate, example: Example) -> Evidence:
-        x, start = pair(example.x, candidate.baseline(model, example.x), feature, alone)
-        here, there = model.logit(torch.cat([x, start]), example.target)
-        a = candidate.explain(model, x, example.target, start)
+    def measure(feature: Tensor, alone: bool, c: Candidate, x: Tensor, target: Tensor) -> Evidence:
+        x, start = pair(x, feature, alone)
+        here, there = model.logit(torch.cat([x, start]), target)
+        a = c.explain(model, x, target, start)
         story = (
             f"Input and baseline differ only in {_name(feature)}. The output goes from "
             f"{there:.4g} to {here:.4g}, yet that feature gets no attribution."
@@ -145,23 +149,19 @@ def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
         return Evidence(noticed, here - there, story, [model], inputs, {"attribution": a})
 
     for draw, example in enumerate(bench.examples):
-        start = candidate.baseline(model, example.x)
-        searches = {True: bench.features(CANDIDATES, draw)}
+        x, target = example.x, example.target
+        searches = {True: bench.features(FEATURES, draw)}
         # An explainer that takes no baseline must hold for any: also for the input without one
         # feature that got no attribution. A user's function may have its baseline built in.
         if "baseline" not in candidate.method.settings and not candidate.steps:
-            ignored = candidate.explain(model, example.x, example.target)[0] == 0
-            ignored = ignored.all(0, keepdim=True) if ignored.ndim == 3 else ignored
+            start, ignored = candidate.baseline(model, x), candidate.explain(model, x, target) == 0
+            ignored = ignored[0].all(0, keepdim=True) if ignored.ndim == 4 else ignored[0]
             with suppress(NotApplicable):  # a function may divide by zero on the baseline
-                if (
-                    candidate.method.trusted
-                    or candidate.explain(model, start, example.target).any()
-                ):
-                    searches = {False: bench.features(CANDIDATES, draw, ignored)} | searches
+                if candidate.method.trusted or candidate.explain(model, start, target).any():
+                    searches = {False: bench.features(FEATURES, draw, ignored)} | searches
         for alone, features in searches.items():
-            pairs = [torch.cat(pair(example.x, start, feature, alone)) for feature in features]
-            if pairs:
-                logits = model.logit(torch.cat(pairs), example.target).view(-1, 2)
+            if pairs := [torch.cat(pair(x, feature, alone)) for feature in features]:
+                logits = model.logit(torch.cat(pairs), target).view(-1, 2)
                 changes = logits.diff().abs()[:, 0] - 10 * ROUNDING * logits.abs().amax(1)
                 if changes.max() > 0:
                     feature = features[int(changes.argmax())]
@@ -170,42 +170,36 @@ def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
 
 def implementation_invariance(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """Networks with equal outputs on all inputs get equal attributions."""
-    model, examples = bench.model, bench.examples
 
-    def measure(name: str, twin: WorkingCopy, candidate: Candidate, example: Example) -> Evidence:
-        a, b = (candidate.explain(net, example.x, example.target) for net in (model, twin))
+    def measure(name: str, c: Candidate, x: Tensor, target: Tensor) -> Evidence:
+        models = [bench.model, twins[name]]
+        a, b = (c.explain(model, x, target) for model in models)
         story = f"The model and a twin ({name}) give the same outputs, but other attributions."
         shown = {"on the model": a, f"on the twin: {name}": b}
-        return Evidence(b, a, story, [model, twin], {"input": example.x}, shown)
+        return Evidence(b, a, story, models, {"input": x}, shown)
 
     if bench.twin:
-        twins = {"supplied": bench.twin}
+        twins, examples = {"supplied": bench.twin}, bench.examples
     else:
         twins, examples = bench.twins, bench.some_examples
         if not candidate.method.trusted:  # it may hook modules that a graph spells as functions
             twins = {"rebuilt from its graph": bench.rebuilt} | twins
-    for example in examples:
-        yield from (
-            Trial(example, name, partial(measure, name, net)) for name, net in twins.items()
-        )
+    return (Trial(example, name, partial(measure, name)) for example in examples for name in twins)
 
 
 def completeness(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """The attributions add up to F(x) - F(baseline)."""
     model = bench.model
 
-    def measure(candidate: Candidate, example: Example) -> Evidence:
-        start, a = (
-            candidate.baseline(model, example.x),
-            candidate.in_logits(model, example.x, example.target),
-        )
-        here, there = model.logit(torch.cat([example.x, start]), example.target)
+    def measure(c: Candidate, x: Tensor, target: Tensor) -> Evidence:
+        start, a = c.baseline(model, x), c.in_logits(model, x, target)
+        here, there = model.logit(torch.cat([x, start]), target)
         story = (
             f"The attributions add up to {a.sum():.4g}, but the output changes by "
             f"{here - there:.4g} from the baseline to the input."
         )
         rounding = ROUNDING * float(here.abs() + there.abs() + a.abs().sum())
-        inputs = {"baseline": start, "input": example.x}
+        inputs = {"baseline": start, "input": x}
         return Evidence(a.sum(), here - there, story, [model], inputs, {"attribution": a}, rounding)
 
     tolerance = 0.01 if candidate.steps else 0.001
@@ -215,37 +209,30 @@ def completeness(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
 def dummy(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """A feature that the output never depends on gets no attribution."""
 
-    def measure(
-        feature: Tensor, model: WorkingCopy, candidate: Candidate, example: Example
-    ) -> Evidence:
-        a = candidate.explain(
-            model, example.x, example.target, candidate.baseline(bench.model, example.x)
-        )
+    def measure(feature: Tensor, blind: Any, c: Candidate, x: Tensor, target: Tensor) -> Evidence:
+        a = c.explain(blind, x, target, c.baseline(bench.model, x))
         story = f"The model was rewired to ignore {_name(feature)}, which still gets attribution."
         shown = {"attribution": a, "on the ignored feature": a * feature}
-        return Evidence(a, a * ~feature, story, [model], {"input": example.x}, shown)
+        return Evidence(a, a * ~feature, story, [blind], {"input": x}, shown)
 
-    for index, example in enumerate(bench.examples):
-        feature, model = bench.blinded[index % len(bench.blinded)]
-        yield Trial(example, _name(feature), partial(measure, feature, model), tolerance=1e-6)
+    for example, (feature, blind) in zip(bench.examples, cycle(bench.blinded)):
+        yield Trial(example, _name(feature), partial(measure, feature, blind), tolerance=1e-6)
 
 
 def linearity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """The attribution for a F + b G is a times that for F, plus b times that for G."""
     model, count = bench.mixed, bench.model.labels.count
 
-    def measure(candidate: Candidate, example: Example) -> Evidence:
-        targets = (example.target, (example.target - 1) % count, example.target + count)
-        f, g, whole = (candidate.in_logits(model, example.x, target) for target in targets)
+    def measure(c: Candidate, x: Tensor, target: Tensor) -> Evidence:
+        other = (target - 1) % count
+        f, g, whole = (c.in_logits(model, x, index) for index in (target, other, target + count))
         story = (
-            f"With F and G the logits of classes {int(targets[0])} and {int(targets[1])}, the "
+            f"With F and G the logits of classes {int(target)} and {int(other)}, the "
             "attribution for 0.5 F - 2 G is not the same mix of their attributions."
         )
         shown = {"attribution of the mix": whole, "mix of the attributions": 0.5 * f - 2 * g}
         rounding = ROUNDING * float(f.abs().sum() + g.abs().sum())
-        return Evidence(
-            whole, 0.5 * f - 2 * g, story, [model], {"input": example.x}, shown, rounding
-        )
+        return Evidence(whole, 0.5 * f - 2 * g, story, [model], {"input": x}, shown, rounding)
 
     return (Trial(example, "", measure) for example in bench.some_examples)
 
@@ -254,17 +241,16 @@ def symmetry(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
     """Features that the model treats alike, with equal values and baselines, get equal shares."""
     if bench.model.shape[-1] < 2:
         raise NotApplicable("Symmetry needs two features to swap.")
-    model = bench.mirrored
 
-    def measure(candidate: Candidate, example: Example) -> Evidence:
-        x, start = _symmetric(example.x), _symmetric(candidate.baseline(bench.model, example.x))
-        a = candidate.explain(model, x, example.target, start)
+    def measure(c: Candidate, x: Tensor, target: Tensor) -> Evidence:
+        x, start = _symmetric(x), _symmetric(c.baseline(bench.model, x))
+        a = c.explain(bench.mirrored, x, target, start)
         story = (
             "The model was rewired to see only the mean of each feature and its mirror image. "
             "The input is its own mirror image, but the attribution is not."
         )
         shown = {"attribution": a, "its mirror image": a.flip(-1)}
-        return Evidence(a, a.flip(-1), story, [model], {"input": x}, shown)
+        return Evidence(a, a.flip(-1), story, [bench.mirrored], {"input": x}, shown)
 
     return (Trial(example, "", measure) for example in bench.examples)
 

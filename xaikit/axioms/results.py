@@ -11,6 +11,7 @@ from xaikit.core.errors import XaikitError
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import to_relevance
 from xaikit.figures import BLUE, Figure, caption, draw_heatmap, draw_image, draw_outline, panels
+from xaikit.summary import Table
 
 COLUMNS = ["explainer", "axiom", "violated", "verdict", "gap", "tries", "reason", "counterexample"]
 
@@ -32,7 +33,7 @@ class Counterexample:
     @standard_modes()
     def replay(self) -> float:
         """Run the explainer on the case once more, and return the gap."""
-        return self._trial.measure(Candidate(self.explainer, self._fill), self._trial.example).gap
+        return self._trial.run(Candidate(self.explainer, self._fill)).gap
 
     def draw(self) -> Figure:
         """The inputs and the attributions side by side, the attributions on one scale."""
@@ -77,7 +78,7 @@ def _bars(ax: Any, values: Tensor, peers: dict[str, Tensor]) -> None:
     ax.margins(y=0.15)
 
 
-class Verdicts(pd.DataFrame):
+class Verdicts(Table):
     """A DataFrame with a row per explainer and axiom, which displays as a matrix of them.
 
     `trials` is a table of every try, with its image and its gap.
@@ -85,10 +86,6 @@ class Verdicts(pd.DataFrame):
 
     _metadata = ["trials"]
     trials: pd.DataFrame
-
-    @property
-    def _constructor(self) -> type:
-        return Verdicts
 
     def find(self, explainer: str | None = None, axiom: str | None = None) -> Counterexample:
         """The first counterexample for this explainer and axiom; either may be left open."""
@@ -109,9 +106,6 @@ class Verdicts(pd.DataFrame):
             matrix.setdefault(row["axiom"].replace("_", " "), {})[row["explainer"]] = text
         return pd.DataFrame(matrix, index=list(self["explainer"].unique())).fillna("")
 
-    def __repr__(self) -> str:
-        return self.readable().to_string()
-
     def _repr_html_(self) -> str:
-        html = self.readable().to_html(classes="tex2jax_ignore mathjax_ignore")
+        html = super()._repr_html_()
         return html.replace("<td>✗", '<td style="font-weight: bold; background: #D55E0033">✗')

@@ -69,7 +69,7 @@ def check_axioms(
     bench = Bench(working, _examples(working, samples, target, inputs, seed), seed, None)
     if twin is not None:
         bench.twin = WorkingCopy(wrap_model(twin, precision="float32"), working.shape)
-        require_equal(working, bench.twin, torch.cat([example.x for example in bench.examples]))
+        require_equal(working, bench.twin, bench.inputs)
 
     working.expect(len(bench.examples) * len(axioms) * sum(method.passes for method in methods))
     rows, log = [], []
@@ -117,9 +117,7 @@ def _candidate(method: Method, baseline: Any) -> Candidate:
 def _search(bench: Bench, candidate: Candidate, axiom: str) -> tuple[tuple, list]:
     """The verdict's columns, and the trials with their evidence."""
     first, method = bench.examples[0], candidate.method
-    candidate.explain(
-        bench.model, first.x, first.target
-    )  # a fault on the user's own model is raised
+    candidate.explain(bench.model, first.x, first.target)  # so that the user's own fault is raised
     if method.reads_layer and not (bench.twin and axiom == "implementation_invariance"):
         layer = settings_used(method, bench.model)["layer"]  # the same one in every network
         if not layer.startswith("@"):  # an operation without a module is numbered anew in each
@@ -128,16 +126,15 @@ def _search(bench: Bench, candidate: Candidate, axiom: str) -> tuple[tuple, list
     failure = ""
     for trial in AXIOMS[axiom](bench, candidate):
         try:
-            tried.append((trial, trial.measure(candidate, trial.example)))
+            tried.append((trial, trial.run(candidate)))
         except (NotApplicable, AttributeError, LookupError, RuntimeError, TypeError) as error:
             failure = f"It could not run in every trial ({type(error).__name__}: {error})."
     if not tried:
         raise NotApplicable(failure or NOTHING_TO_TRY[axiom])
 
     worst, excuse = 0.0, ""
-    for trial, evidence in sorted(
-        tried, key=lambda pair: (not pair[0].example.given, -pair[1].gap)
-    ):
+    suspects = sorted(tried, key=lambda pair: (not pair[0].example.given, -pair[1].gap))
+    for trial, evidence in suspects:
         excused, gap, note = judge(candidate, trial, evidence, bench.seed)
         if not excused:
             found = Counterexample(axiom, candidate, trial, evidence)

@@ -22,6 +22,7 @@ NUDGE = 1e-6  # of the largest input value: above float32's rounding, and far be
 LARGE, SMALL = 50_000, 1000  # values in one input: more is a photo, and fewer a toy
 CHANCE = 1e-5  # that noise passes for a breach, at each look
 SURELY_NOISE, SURELY_REAL = 1.5, 6  # standard errors between the mean gap and zero
+Judgement = tuple[bool, float, str]  # whether a gap is excused, how much of it is left, and why
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,14 @@ class Evidence:
 class Trial:
     example: Example
     what: str
-    measure: Callable[[Candidate, Example], Evidence]
+    measure: Callable[[Candidate, Tensor, Tensor], Evidence]  # on an input and a target
     tolerance: float = TOLERANCE
 
+    def run(self, candidate: Candidate, nudge: Tensor | float = 0) -> Evidence:
+        return self.measure(candidate, self.example.x + nudge, self.example.target)
 
-def judge(
-    candidate: Candidate, trial: Trial, evidence: Evidence, seed: int
-) -> tuple[bool, float, str]:
-    """Whether the gap is excused, how much of it is left, and why."""
+
+def judge(candidate: Candidate, trial: Trial, evidence: Evidence, seed: int) -> Judgement:
     gap, note, has_path = evidence.gap, "", "baseline" in evidence.inputs
     if gap <= trial.tolerance:
         return True, gap, note
@@ -125,8 +126,8 @@ def judge(
     return False, gap, note
 
 
-def by_quadrature(candidate: Candidate, trial: Trial, first: Evidence) -> tuple[bool, float, str]:
-    """Double the steps. Returns whether too few explain the gap, the gap left, and a note.
+def by_quadrature(candidate: Candidate, trial: Trial, first: Evidence) -> Judgement:
+    """Double the steps, to see whether too few explain the gap.
 
     The gap is real only if it is far larger than both the changes that the last two doublings
     made and the error of a plain midpoint sum on the same path.
@@ -136,7 +137,7 @@ def by_quadrature(candidate: Candidate, trial: Trial, first: Evidence) -> tuple[
     steps, sums = max(own, 16), [first]
     while len(sums) < 3 or steps < limit:
         steps *= 2
-        sums.append(last := trial.measure(candidate.with_steps(steps), trial.example))
+        sums.append(last := trial.run(candidate.with_steps(steps)))
         note = f"The gap is {first.gap:.1%} at {own} steps and {last.gap:.1%} at {steps}"
         if last.gap <= TOLERANCE:
             return True, last.gap, f"{note}: quadrature error."
@@ -183,7 +184,7 @@ def by_chance(candidate: Candidate, trial: Trial, seed: int) -> bool:
     least = 3 if candidate.method.trusted or x.numel() > SMALL else 64
     for count in range(1, max(least, 16) + 1):
         nudge = NUDGE * (x.abs().max() or 1) * torch.randn(x.shape, generator=random).to(x)
-        evidence = trial.measure(candidate, replace(trial.example, x=x + nudge))
+        evidence = trial.run(candidate, nudge)
         residuals.append((evidence.found - evidence.required).flatten() * (evidence.gap > 0))
         sizes.append(evidence.size)
         table = torch.stack(residuals).double()

@@ -5,7 +5,7 @@ import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -21,115 +21,58 @@ MASK_METRICS = "pixel_energy, iou, pointing_game"
 OTHER_METRICS = "average_drop, sparseness"
 
 
-def _option(panel: str, metavar: str | None, text: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel)
+def _option(panel: str, metavar: str, text: str, default: Any = None, *flags: str) -> Any:
+    return typer.Option(default, *flags, help=text, metavar=metavar, rich_help_panel=panel)
 
 
 _model, _data, _scoring, _run = (partial(_option, x) for x in ("Model", "Data", "Scoring", "Run"))
 
 
 def evaluate(
-    model: Annotated[
-        str | None,
-        _model(
-            "NAME",
-            "shapes, a timm name such as resnet18, or a function that builds the network: "
-            "module:function or file.py:function.",
-        ),
-    ] = None,
-    weights: Annotated[
-        Path | None,
-        _model("FILE", "A safetensors file or a torch checkpoint. No code in it is run."),
-    ] = None,
-    mean: Annotated[
-        str | None,
-        _model(
-            "R,G,B",
-            "The normalisation used in training, for images in 0 to 1. "
-            "Named and torchvision models bring their own.",
-        ),
-    ] = None,
-    std: Annotated[str | None, _model("R,G,B", "See --mean.")] = None,
-    classes: Annotated[
-        str | None,
-        _model("A,B|FILE", "Class names in the order of the logits, or a file with one a line."),
-    ] = None,
-    size: Annotated[str | None, _model("H,W", "The input size: 224, or 48,80.")] = None,
-    device: Annotated[
-        str | None, _model("NAME", "cpu, cuda or mps. By default the fastest.")
-    ] = None,
-    images: Annotated[
-        Path | None,
-        _data("PATH", "An image, a folder, or a folder of class folders. By default bundled ones."),
-    ] = None,
-    annotations: Annotated[
-        Path | None,
-        _data("PATH", "Boxes or masks: CSV, COCO JSON, or a folder of VOC XML, YOLO or PNG files."),
-    ] = None,
-    label_map: Annotated[
-        list[str] | None,
-        _data(
-            "A=B|FILE", "The model's names for your labels: kitten=cat,puppy=dog, or a JSON file."
-        ),
-    ] = None,
-    data_classes: Annotated[
-        str | None,
-        _data("A,B|FILE", "The names of the annotations' numbered labels and mask values, or voc."),
-    ] = None,
-    boxes: Annotated[
-        bool, _data(None, "Use COCO's boxes, even where it has masks.", "--boxes")
-    ] = False,
-    limit: Annotated[
-        int | None, _data("N", "Score only N images, spread evenly over the set.")
-    ] = None,
-    explainer: Annotated[
-        list[str] | None,
-        _scoring(
-            "NAME",
-            "A name, 'smoothgrad(draws=8)', file.py:function, or a folder of heatmaps. "
-            f"Repeat it or use commas. By default {USUAL_EXPLAINERS}.",
-        ),
-    ] = None,
-    metric: Annotated[
-        list[str] | None,
-        _scoring(
-            "NAME",
-            "A name, 'iou(threshold=0.3)' or file.py:function. Repeat it or use commas. "
-            f"By default {OTHER_METRICS}, and with annotations {MASK_METRICS}.",
-        ),
-    ] = None,
-    target: Annotated[
-        str | None,
-        _scoring(
-            "CLASS",
-            "The class to explain, or 'prediction'. By default the label, else the prediction.",
-        ),
-    ] = None,
-    controls: Annotated[
-        bool, _scoring(None, "Also score heatmaps that never look at the model.")
-    ] = True,
-    canonized: Annotated[
-        bool,
-        _scoring(
-            None, "Score the model both as it is and with BatchNorm folded away.", "--canonized"
-        ),
-    ] = False,
-    five_families: Annotated[
-        bool,
-        _scoring(
-            None,
-            "Three rule-based explainers on six metrics of five families, "
-            "without and with canonization.",
-            "--five-families",
-        ),
-    ] = False,
-    out: Annotated[Path, _run("DIR", "The output folder.")] = Path("xaikit-report"),
-    batch_size: Annotated[
-        int | None, _run("N", "Images in one pass through the model. By default what suits it.")
-    ] = None,
-    scheduler: Annotated[
-        str | None, _run("ADDRESS", "Score on the Dask cluster with this scheduler.")
-    ] = None,
+    model: str | None = _model(
+        "NAME",
+        "shapes, a timm name such as resnet18, or a function that builds the network: "
+        "module:function or file.py:function.",
+    ),
+    weights: Path | None = _model("FILE", "Safetensors, or a checkpoint. No code in it is run."),
+    mean: str | None = _model(
+        "R,G,B", "The normalisation used in training, for images in 0 to 1. Named models have one."
+    ),
+    std: str | None = _model("R,G,B", "See --mean."),
+    classes: str | None = _model("A,B|FILE", "The class names, in the order of the logits."),
+    size: str | None = _model("H,W", "The input size: 224, or 48,80."),
+    device: str | None = _model("NAME", "cpu, cuda or mps. By default the fastest."),
+    images: Path | None = _data("PATH", "An image, a folder, or a folder of class folders."),
+    annotations: Path | None = _data(
+        "PATH", "Boxes or masks: CSV, COCO JSON, or a folder of VOC XML, YOLO or PNG files."
+    ),
+    label_map: list[str] | None = _data(
+        "A=B|FILE", "The model's names for your labels: kitten=cat,puppy=dog, or a JSON file."
+    ),
+    data_classes: str | None = _data("A,B|FILE", "Names for numbered labels and masks, or voc."),
+    boxes: bool = _data("", "Use COCO's boxes, even where it has masks.", False, "--boxes"),
+    limit: int | None = _data("N", "Score only N images, spread evenly over the set."),
+    explainer: list[str] | None = _scoring(
+        "NAME",
+        "A name, 'smoothgrad(draws=8)', file.py:function, or a folder of heatmaps. "
+        f"Repeat it or use commas. By default {USUAL_EXPLAINERS}.",
+    ),
+    metric: list[str] | None = _scoring(
+        "NAME",
+        "A name, 'iou(threshold=0.3)' or file.py:function. Repeat it or use commas. "
+        f"By default {OTHER_METRICS}, and with annotations {MASK_METRICS}.",
+    ),
+    target: str | None = _scoring(
+        "CLASS", "The class to explain, or 'prediction'. By default the label, else the prediction."
+    ),
+    controls: bool = _scoring("", "Also score heatmaps that never look at the model.", True),
+    canonized: bool = _scoring("", "Also score it without BatchNorm.", False, "--canonized"),
+    five_families: bool = _scoring(
+        "", "Three LRP rules on six metrics, as it is and canonized.", False, "--five-families"
+    ),
+    out: Path = _run("DIR", "The output folder.", "xaikit-report"),
+    batch_size: int | None = _run("N", "Images in one pass. By default what suits the model."),
+    scheduler: str | None = _run("ADDRESS", "Score on the Dask cluster with this scheduler."),
 ) -> None:
     """Score a model's explanations, and write the scores and a report to a folder.
 
@@ -179,20 +122,12 @@ def evaluate(
     if mean is None and not net.mean.any() and (net.std == 1).all():
         print("The images are not normalised. If they were in training, give --mean and --std.")
     print(f"Scoring {len(samples)} images with {net}", flush=True)
+    job = ({each.name: each for each in models}, samples, explainers, metrics, out)
+    options = {"batch_size": batch_size, "target": target, "controls": controls}
+    command = shlex.join(["xaikit", *sys.argv[1:]])
     try:
         with _client(scheduler) as client:
-            report = xk.make_report(
-                {each.name: each for each in models},
-                samples,
-                explainers,
-                metrics,
-                out,
-                client,
-                command=shlex.join(["xaikit", *sys.argv[1:]]),
-                batch_size=batch_size,
-                target=target,
-                controls=controls,
-            )
+            report = xk.make_report(*job, client, command=command, **options)
     except KeyboardInterrupt:
         print("\nStopped. The same command resumes the run.", file=sys.stderr)
         raise

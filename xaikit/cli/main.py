@@ -3,7 +3,6 @@
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -20,13 +19,11 @@ app = typer.Typer(
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def lab(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[DIR] [JUPYTERLAB OPTIONS]",
-            help="The working folder (default: xaikit-course), then options such as --port 9000.",
-        ),
-    ] = None,
+    arguments: list[str] | None = typer.Argument(
+        None,
+        metavar="[DIR] [JUPYTERLAB OPTIONS]",
+        help="The working folder (default: xaikit-course), then options such as --port 9000.",
+    ),
 ) -> None:
     """Copy the lessons to a working folder and open them in JupyterLab.
 
@@ -48,9 +45,7 @@ app.command(
 
 @app.command()
 def download(
-    models: Annotated[
-        list[str] | None, typer.Argument(help="timm models. By default those the course uses.")
-    ] = None,
+    models: list[str] | None = typer.Argument(None, help="timm models. By default the course's."),
 ) -> None:
     """Fetch pretrained weights now, so that the course runs without a network."""
     from xaikit.model import zoo
@@ -61,12 +56,9 @@ def download(
 
 @app.command()
 def export(
-    folder: Annotated[Path, typer.Argument(help="Where to write the site.")] = Path("xaikit-site"),
-    source: Annotated[
-        list[Path] | None,
-        typer.Option(help="Your own notebook, or a folder of them. By default the course's."),
-    ] = None,
-    solutions: Annotated[bool, typer.Option(help="Include the exercises' solutions.")] = True,
+    folder: Path = typer.Argument("xaikit-site", help="Where to write the site."),
+    source: list[Path] | None = typer.Option(None, help="Your own notebooks, or folders of them."),
+    solutions: bool = typer.Option(True, help="Include the exercises' solutions."),
 ) -> None:
     """Run the lessons, and write them as web pages and slide decks that need no network."""
     from xaikit.course.export import export_site
@@ -75,8 +67,7 @@ def export(
 
 
 def _as_option(remedy: Remedy) -> str:
-    is_of_data = (remedy.function, remedy.argument) == ("load_samples", "classes")
-    option = "--data-classes" if is_of_data else f"--{remedy.argument.replace('_', '-')}"
+    option = f"--{remedy.argument.replace('_', '-')}"
     values = remedy.example
     if isinstance(values, dict):
         values = [f"{key}={value}" for key, value in values.items()]

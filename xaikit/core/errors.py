@@ -17,19 +17,11 @@ class Remedy(NamedTuple):
         return f"{self.advice} with {self.function}(..., {self.argument}={self.example!r})."
 
 
-class _Message(Exception):
-    """It is raised with its cause, and then any remedies."""
+class XaikitError(ValueError):
+    """Something is wrong with the input. It is raised with its cause, and then any remedies."""
 
     def __str__(self) -> str:
         return printable(" ".join(map(str, self.args)))
-
-
-class XaikitWarning(_Message, UserWarning):
-    """The work goes on, but perhaps not as the user meant it."""
-
-
-class XaikitError(_Message, ValueError):
-    """Something is wrong with the input. The message says what, and what to do."""
 
 
 class NotApplicable(XaikitError):

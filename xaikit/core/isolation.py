@@ -56,15 +56,13 @@ def _rebound(function: FunctionType, memo: dict) -> Callable:
 
 def _copy_detached(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Lets `deepcopy` copy the activations that a network has kept, which torch refuses to do."""
-    return (
-        args[0].detach().clone() if function is Tensor.__deepcopy__ else function(*args, **kwargs)
-    )
+    if function is Tensor.__deepcopy__:
+        return args[0].detach().clone()
+    return function(*args, **kwargs)
 
 
 @contextmanager
-def trial_run(
-    note: Callable[[Tensor], None] = lambda tensor: None, seed: int = 0
-) -> Iterator[None]:
+def trial_run(note: Callable = lambda tensor: None, seed: int = 0) -> Iterator[None]:
     """For running a network just to look at it. Autograd is on, since some networks insist, but
     what it would keep for a backward pass is only shown to `note`."""
     forget = torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)

@@ -67,9 +67,8 @@ def from_heatmaps(source: Any, names: list[str]) -> Method:
     if not isinstance(source, Path):
         if len(source) != len(names):
             raise XaikitError(f"Got {len(source)} heatmaps for {len(names)} images.")
-        return Method(
-            _stored, "heatmaps", "heatmaps", heatmaps=dict(zip(names, source, strict=True))
-        )
+        by_name = dict(zip(names, source, strict=True))
+        return Method(_stored, "heatmaps", "heatmaps", heatmaps=by_name)
     files = sorted(f for f in source.rglob("*") if f.suffix.lower() in (".npy", ".png", ".tif"))
     maps = {f.relative_to(source).with_suffix("").as_posix(): f for f in files}
     if missing := [name for name in names if name not in maps]:

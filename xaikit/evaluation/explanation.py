@@ -158,11 +158,12 @@ def layer_relevance(explanation: Explanation) -> dict[str, Tensor]:
     names = dict.fromkeys(name for node in graph.nodes for name in node.meta["output_of"])
     parts: dict[str, list[Tensor]] = {name: [] for name in names}
 
+    def keep(name: str, relevance: Tensor | None) -> None:
+        parts[name] += [] if relevance is None else [relevance.cpu().clone()]
+
     def watch(name: str, marker: nn.Module, inputs: Any, output: Tensor) -> None:
         if output.requires_grad:
-            output.register_hook(
-                lambda r: None if r is None else parts[name].append(r.cpu().clone())
-            )
+            output.register_hook(partial(keep, name))
 
     for name in names:
         marker = Marker()

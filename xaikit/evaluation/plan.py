@@ -1,5 +1,6 @@
 """`evaluate`: every metric for every explainer and model, a few images at a time."""
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -131,17 +132,16 @@ class Plan:
             for name, model in self.models.items()
         }
         targets = set(self.targets.values())
-        return _plain(
-            {
-                "xaikit": __version__,
-                "models": models,
-                "metrics": {metric.name: metric.settings for metric in self.metrics},
-                "directions": {metric.name: metric.better for metric in self.metrics},
-                "controls": [e.name for e in self.explainers if e.is_control],
-                "target": "per image" if len(targets) > 1 else next(iter(targets), "label"),
-                "sign": self.sign,
-            }
-        )
+        settings = {
+            "xaikit": __version__,
+            "models": models,
+            "metrics": {metric.name: metric.settings for metric in self.metrics},
+            "directions": {metric.name: metric.better for metric in self.metrics},
+            "controls": [e.name for e in self.explainers if e.is_control],
+            "target": "per image" if len(targets) > 1 else next(iter(targets), "label"),
+            "sign": self.sign,
+        }
+        return json.loads(json.dumps(settings, default=_as_json))
 
 
 @standard_modes()
@@ -177,10 +177,8 @@ def make_plan(
     targets = zip(samples.names, per_image(target, len(samples), "targets"), strict=True)
     chosen: dict[str, Label] = {name: label for name, label in targets if label is not None}
     tested = [e for e in methods if not e.is_control]  # so that controls change no other score
-    per_image_passes = sum(e.passes + sum(m.passes for m in measures) for e in tested)
-    return Plan(
-        models, methods, measures, chosen, sign, batch_size, len(samples) * per_image_passes
-    )
+    passes = len(samples) * sum(e.passes + sum(m.passes for m in measures) for e in tested)
+    return Plan(models, methods, measures, chosen, sign, batch_size, passes)
 
 
 def _settle(method: Method, settings: dict[str, Any]) -> Method:
@@ -212,15 +210,9 @@ def _check_owner(setting: str, explainers: list[Method], metrics: list[Method]) 
         )
 
 
-def _plain(value: Any) -> Any:
-    """The value in JSON's types."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+def _as_json(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         return f"tensor {tuple(value.shape)} {digest(as_tensor(value)):016x}"
     if isinstance(value, np.generic):
         return value.item()
-    plain = isinstance(value, str | int | float | None)
-    return value if plain else getattr(value, "__qualname__", type(value).__qualname__)
+    return getattr(value, "__qualname__", type(value).__qualname__)

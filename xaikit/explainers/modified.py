@@ -95,7 +95,6 @@ def _maximum(reference: dict[fx.Node, Any], step: Step, upstream: Tensor) -> lis
 
 def _product(reference: dict[fx.Node, Any], step: Step, upstream: Tensor) -> list[Tensor]:
     """Each factor's slope is the other's mean over image and baseline."""
-    slopes = zip(
-        step.backward(upstream), _at_baseline(reference, step).backward(upstream), strict=True
-    )
+    before = _at_baseline(reference, step)
+    slopes = zip(step.backward(upstream), before.backward(upstream), strict=True)
     return [(here + there) / 2 for here, there in slopes]

@@ -30,8 +30,7 @@ def capture(net: nn.Module, example: Tensor, pick: Callable = lambda result: res
             net(example.clone())  # some networks fill a cache in their first call
             graph = _carried_graph(net)
             if graph is None:
-                exported = private_copy(net)
-                graph = import_program(*export(exported, example, pick), exported)
+                graph = import_program(*export(private_copy(net), example, pick), net)
             outputs = run(graph, channels_last(example), hook=_note_shape)
             name_activations(graph)
             expected = pick(net(example.clone()))  # last, so that hooks end on real tensors

@@ -21,7 +21,7 @@ def export(net: nn.Module, example: Tensor, pick: Callable) -> tuple[Any, Any]:
     """The exported program of `pick(net(x))`, and that result, which shows its structure.
 
     Each node's `meta["custom"]` names its module under "scope". After each call of a module
-    stands an alias of its output, with the name under "marks". `net` is left with hooks.
+    stands an alias of its output, with the name under "output_of". `net` is left with hooks.
     """
     for name, module in net.named_modules():
         forward = _plain_forward(module) or module.forward
@@ -54,7 +54,7 @@ def _within(scope: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 def _mark_output(name: str, module: nn.Module, inputs: tuple, output: Any) -> None:
     if name and isinstance(output, Tensor):
-        with annotate({"marks": name}):
+        with annotate({"output_of": (name,)}):
             torch.ops.aten.alias(output)
 
 

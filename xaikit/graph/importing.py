@@ -6,7 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
 
+from xaikit.core.isolation import private_copy
 from xaikit.graph import layers
 from xaikit.graph.exporting import BATCH
 from xaikit.graph.nodes import bypass, call_instead, free_name, input_node, insert, prune
@@ -14,48 +16,42 @@ from xaikit.graph.operations import arguments, operation, role
 from xaikit.graph.walk import call
 
 aten = torch.ops.aten
-# These give the winners' places too, and a rule needs an operation with one result.
-MAXIMA: dict[Any, Any] = {
-    aten.max.dim: lambda x, dim, keepdim=False: (aten.amax.default, x, [dim], keepdim),
-    aten.adaptive_max_pool1d.default: lambda *args: (F.adaptive_max_pool1d, *args),
-    aten.adaptive_max_pool2d.default: lambda *args: (F.adaptive_max_pool2d, *args),
-    aten.adaptive_max_pool3d.default: lambda *args: (F.adaptive_max_pool3d, *args),
-}
 SYNONYMS = {
     aten.view.default: aten.reshape.default,  # a view would fail on channels-last tensors
     aten.max.other: aten.maximum.default,
     aten.min.other: aten.minimum.default,
 }
-SHAPED_AS = {"view_as": aten.reshape, "reshape_as": aten.reshape, "expand_as": aten.expand}
+# For a view, the operator that writes new values for it into the tensor that it is a view of.
+SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+    aten.alias.default: aten.copy.default,
+}
 
 
 def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
     """The graph of what `export` returned. Whatever depends on no input is computed now."""
     graph = fx.Graph()
-    outputs = iter(graph.graph_copy(program.graph, {}))  # type: ignore[arg-type]
-    graph.output(
-        fx.node.map_aggregate(result, lambda x: next(outputs) if torch.is_tensor(x) else x)
-    )
+    outputs: Any = iter(graph.graph_copy(program.graph, {}))  # type: ignore[arg-type]
+    graph.output(map_aggregate(result, lambda x: next(outputs) if torch.is_tensor(x) else x))
     weights = program.state_dict | program.constants
     names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
-    for node in list(graph.nodes):
+    for node in graph.nodes:
         node.meta = {"value": node.meta.get("val"), "output_of": (), **node.meta.get("custom", {})}
         if node.op == "placeholder" and names[node.name]:
             _make_constant(node, weights[names[node.name]].detach())
         elif node.op == "get_attr":  # the body of a block under autocast
             _make_constant(node, getattr(program.graph_module, node.target))
-        elif "marks" in node.meta:
-            node.args[0].meta["output_of"] += (node.meta["marks"],)
-            graph.erase_node(node)
 
     (x,) = graph.find_nodes(op="placeholder")
     next(iter(graph.nodes)).prepend(x)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         if str(x.meta["value"].shape[0]) == str(BATCH):  # Python asked for len(x)
-            node.args = fx.node.map_aggregate(node.args, lambda v, n=node: _any_batch(v, n))
+            node.args = map_aggregate(node.args, lambda v, n=node: _any_batch(v, n))
         if not _compute_now(node):
             _make_out_of_place(node)
-            _respell(node, net.get_submodule(node.meta.get("scope", "")))
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        _respell(node, net.get_submodule(node.meta.get("scope", "")))
     prune(graph)
     for node in graph.find_nodes(op="get_attr"):
         node.target = free_name(graph, "constant")
@@ -89,21 +85,24 @@ def _compute_now(node: fx.Node) -> bool:
 
 
 def _make_out_of_place(node: fx.Node) -> None:
-    """Export has every later use of the tensor read this node, except uses of other views."""
+    """Export has later uses of a changed tensor read this node, but not uses of a larger one."""
     schema = getattr(node.target, "_schema", None)
     if not (schema and schema.is_mutable and hasattr(aten, operation(node))):
         return
-    if not node.users and getattr(node.args[0].target, "is_view", False):
-        raise RuntimeError("it assigns to a part of a tensor")
-    variants = getattr(aten, operation(node))
+    variants, types = getattr(aten, operation(node)), [a.type for a in schema.arguments]
     for variant in (getattr(variants, name) for name in variants.overloads()):
-        if _signature(variant._schema) == _signature(schema):
+        if [a.type for a in variant._schema.arguments] == types:
             node.target = variant
-            return
 
-
-def _signature(schema: Any) -> list[str]:
-    return [str(argument.type) for argument in schema.arguments]
+    view: Any = node.args[0]
+    while view.target in SCATTERS:
+        whole, *place = view.args
+        node = insert(node.next, SCATTERS[view.target], whole, node, *place)
+        node.meta["value"] = whole.meta["value"]
+        whole.replace_all_uses_with(node, lambda user, new=node: user > new)
+        view = whole
+    if not node.users and getattr(view.target, "is_view", False):
+        raise RuntimeError("it changes a tensor through a reshaped view")
 
 
 def _respell(node: fx.Node, owner: nn.Module) -> None:
@@ -113,7 +112,9 @@ def _respell(node: fx.Node, owner: nn.Module) -> None:
     is_cast = role(node) == "cast"
     if layer := _as_layer(node, owner):
         scope = node.meta.get("scope", "")
-        is_own_module = scope and (layer is owner or hasattr(owner, "weight"))
+        is_own_module = scope and (
+            isinstance(owner, layers.ThresholdReLU) or hasattr(owner, "weight")
+        )
         call_instead(node, layer, x, name=scope if is_own_module else f"{scope}.{name}".lstrip("."))
     elif role(node) in ("copy", "dropout") or is_cast and value.dtype == x.meta["value"].dtype:
         bypass(node, x)
@@ -121,15 +122,16 @@ def _respell(node: fx.Node, owner: nn.Module) -> None:
         call_instead(node, aten.to.dtype, x, value.dtype)
     elif node.target in SYNONYMS:
         node.target = SYNONYMS[node.target]
-    elif name in SHAPED_AS:
-        call_instead(
-            node, SHAPED_AS[name].default, x, insert(node, aten.size.default, node.args[1])
-        )
+    elif name in ("view_as", "reshape_as", "expand_as"):  # the other tensor gives only its size
+        size = insert(node, aten.size.default, node.args[1])
+        call_instead(node, (aten.expand if name == "expand_as" else aten.reshape).default, x, size)
     elif node.target is aten.squeeze.default:  # it must spare a batch of one
         sizes = x.meta["value"].shape
         call_instead(node, aten.squeeze.dims, x, [i for i in range(1, len(sizes)) if sizes[i] == 1])
-    elif name == "getitem" and x.target in MAXIMA and node.args[1] == 0:
-        call_instead(node, *MAXIMA[x.target](*x.args))
+    elif name == "getitem" and node.args[1] == 0 and x.target is aten.max.dim:  # without indices
+        call_instead(node, aten.amax.default, x.args[0], [x.args[1]], *x.args[2:])
+    elif name == "getitem" and node.args[1] == 0 and role(x) == "pool":
+        call_instead(node, getattr(F, operation(x)), *x.args)
     elif node.kwargs.get("device"):  # a new tensor must follow the model to other devices
         node.update_kwarg("device", insert(node, getattr, input_node(node.graph), "device"))
 
@@ -137,7 +139,7 @@ def _respell(node: fx.Node, owner: nn.Module) -> None:
 def _as_layer(node: fx.Node, owner: nn.Module) -> nn.Module | None:
     """A plain module for an operation with fixed weights."""
     if isinstance(owner, layers.ThresholdReLU | layers.BorderConv2d):
-        return owner
+        return private_copy(owner).requires_grad_(False)
     name, (x, *others) = operation(node), node.all_input_nodes
     is_weighted = name in ("linear", "matmul", "conv1d", "conv2d", "conv3d", "batch_norm")
     if not is_weighted or x is not node.args[0] or any(n.op != "get_attr" for n in others):

@@ -1,4 +1,4 @@
-"""Convolutions with frozen weights, faster on a CPU.
+"""Where the kit steps in for torch's CPU kernels: faster convolutions, and a right BatchNorm.
 
 torch rearranges a layer's weights for oneDNN on every call, which for a few images takes up to
 a third of the time. Here that is done once for each weight, which therefore must never change.
@@ -30,6 +30,21 @@ def with_frozen_weights(function: Callable, /, *args: Any, **kwargs: Any) -> Any
     if suits and frozen and plain and exact and not torch.is_autocast_enabled("cpu"):
         return _Convolution.apply(x, weight, bias, stride, padding)
     return function(*args)
+
+
+def with_right_gradient(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.14 gets BatchNorm's gradient wrong for a single image whose batch stride is unusual,
+    as it is after a transposition. So that stride, which addresses nothing, is set anew."""
+    if function is not F.batch_norm or len(args[0]) > 1 or not args[0].requires_grad:
+        return function(*args, **kwargs)
+
+    def restride(x: Tensor) -> Tensor:
+        is_usual = x is None or x.stride(0) == x.numel()
+        return x if is_usual else x.as_strided(x.shape, (x.numel(), *x.stride()[1:]))
+
+    result = function(restride(args[0]), *args[1:], **kwargs)
+    result.register_hook(restride)
+    return result
 
 
 class _Convolution(torch.autograd.Function):

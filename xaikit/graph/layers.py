@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xaikit.core.errors import XaikitError
-from xaikit.graph.kernels import with_frozen_weights
+from xaikit.graph.kernels import with_frozen_weights, with_right_gradient
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -80,6 +80,16 @@ class BorderConv2d(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.weight, None) + self.bias_map(x)
+
+
+def call_frozen(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`, for a layer whose weights never change."""
+    if type(layer) is nn.Conv2d:
+        return apply(layer, x, layer.weight, layer.bias)
+    if isinstance(layer, BATCH_NORMS):
+        values = (layer.running_mean, layer.running_var, layer.weight, layer.bias)
+        return with_right_gradient(F.batch_norm, x, *values, eps=layer.eps)
+    return layer(x)
 
 
 def apply(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

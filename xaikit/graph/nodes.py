@@ -35,19 +35,6 @@ def free_name(graph: fx.Graph, name: str) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def insert(before: fx.Node, target: Callable, *args: Any, name: str = "layer") -> fx.Node:
-    """A new node that calls an operator, or a layer of this name. It starts with `before`'s
-    shape."""
-    graph = before.graph
-    with graph.inserting_before(before):
-        if isinstance(target, nn.Module):
-            node = graph.call_module(free_name(graph, name), args)
-        else:
-            node = graph.call_function(target, args)
-    node.meta = before.meta | {"layer": target, "output_of": ()}
-    return node
-
-
 def call_instead(node: fx.Node, target: Callable, *args: Any, name: str = "layer") -> None:
     """Make the node call another operator, or a layer of this name."""
     if isinstance(target, nn.Module):
@@ -56,6 +43,15 @@ def call_instead(node: fx.Node, target: Callable, *args: Any, name: str = "layer
     else:
         node.op, node.target = "call_function", target
     node.args, node.kwargs = args, {}
+
+
+def insert(before: fx.Node, target: Callable, *args: Any, name: str = "layer") -> fx.Node:
+    """A new node that makes such a call. It is taken to have the shape of `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node("call_function", target, name=name)
+    node.meta = before.meta | {"output_of": ()}
+    call_instead(node, target, *args, name=name)
+    return node
 
 
 def append(node: fx.Node, layer: nn.Module, name: str) -> fx.Node:

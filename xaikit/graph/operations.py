@@ -40,7 +40,7 @@ TABLE = {
     ("move", "copy"): "alias clone contiguous requires_grad Marker SizeCheck",
     ("move", "plain"): "permute transpose t numpy_T stack chunk split split_with_sizes unbind "
     "getitem slice select index narrow expand repeat flip roll pixel_shuffle pixel_unshuffle "
-    "channel_shuffle",
+    "channel_shuffle slice_scatter select_scatter copy",
     ("move", "dropout"): "dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout "
     "feature_alpha_dropout",
     ("constant", "size"): "size sym_size getattr zeros_like ones_like full_like new_zeros "
@@ -137,7 +137,8 @@ def never_negative(node: fx.Node) -> bool:
         adds = kind(node) == "sum" and role(node) == "add" and arguments(node)["alpha"] > 0
         keeps_sign = adds or kind(node) in ("maximum", "average", "move")
         may_undershoot = role(node) in ("pad", "resize")  # by a negative fill value, or a cubic
-        has_constants = any(n.meta["shape"] and not n.meta["data"] for n in node.all_input_nodes)
+        tensors = [n for n in node.all_input_nodes if n.meta["shape"] is not None]
+        has_constants = not all(tensor.meta["data"] for tensor in tensors)
         if not keeps_sign or may_undershoot or has_constants:
             return False
         waiting += sources(node)

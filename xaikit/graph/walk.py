@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from xaikit.core.errors import NotApplicable
 from xaikit.graph import layers
@@ -74,9 +74,7 @@ def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     if node.op == "output":
         return args[0]
     layer = node.meta["layer"]
-    if type(layer) is nn.Conv2d:
-        return layers.apply(layer, args[0], layer.weight, layer.bias)
-    return layer(*args) if node.op == "call_module" else layer
+    return layers.call_frozen(layer, *args) if node.op == "call_module" else layer
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -42,6 +42,5 @@ def copy_for_user(model: WorkingCopy) -> WorkingCopy:
 
 def _state(model: WorkingCopy) -> list:
     modes = [module.training for module in model.net.modules()]
-    return describe(
-        model.net, model.options(), modes, [w.requires_grad for w in model.parameters()]
-    )
+    needs_gradient = [weight.requires_grad for weight in model.parameters()]
+    return describe(model.net, model.options(), modes, needs_gradient)

@@ -12,7 +12,7 @@ from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.core.isolation import Intercept, private_copy, trial_run
 from xaikit.core.randomness import digest, probe
 from xaikit.graph.capture import TOLERANCE, capture, difference
-from xaikit.graph.kernels import with_frozen_weights
+from xaikit.graph.kernels import with_frozen_weights, with_right_gradient
 from xaikit.graph.layers import channels_last
 from xaikit.graph.optimize import optimize
 from xaikit.graph.walk import Hook, run
@@ -59,7 +59,8 @@ class WorkingCopy(Model):
     # What explainers and metrics call
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.outputs.to_logits(super().forward(images))
+        with Intercept(with_right_gradient):
+            return self.outputs.to_logits(super().forward(images))
 
     def logits(self, images: Tensor) -> Tensor:
         """The logits (N, classes)."""

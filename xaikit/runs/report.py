@@ -10,15 +10,14 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-from xaikit.core.maps import image_size
 from xaikit.core.methods import Method
 from xaikit.evaluation.batch import Batch
 from xaikit.evaluation.plan import Plan
-from xaikit.figures import COLOURS, GREY, Figure, caption, draw_heatmap, draw_image, encode, panels
+from xaikit.figures import COLOURS, GREY, Figure, encode, panels
 from xaikit.metrics.removal import curve
-from xaikit.plots import plot_scores
+from xaikit.plots import plot_scores, show_scored
 from xaikit.samples.containers import Samples
-from xaikit.summary import LEVEL, Summary, interval, number, paired_test, summarize
+from xaikit.summary import ARROWS, LEVEL, Summary, interval, number, paired_test, summarize
 
 EXAMPLES = 3  # at each end
 ROUNDING = 1e-4  # of the scores' scale: a model and its canonized form may differ by this
@@ -66,12 +65,8 @@ def render(scores: pd.DataFrame, plan: Plan, samples: Samples) -> str:
 def side_by_side(summary: Summary) -> pd.DataFrame:
     """Explainers by metrics. Each cell holds the models' means, as "first / second"."""
     table = pd.DataFrame(summary)
-    arrows = table["direction"].map({"higher": " ↑", "lower": " ↓"}).fillna("")
-    cells = (
-        table["mean"]
-        .map(number)
-        .groupby([table["explainer"], table["metric"] + arrows], sort=False)
-    )
+    headings = table["metric"] + table["direction"].map(ARROWS).fillna("")
+    cells = table["mean"].map(number).groupby([table["explainer"], headings], sort=False)
     return cells.agg(" / ".join).unstack(sort=False).rename_axis(index=None, columns=None)
 
 
@@ -110,9 +105,8 @@ def _pairs(table: pd.DataFrame, plan: Plan, better: str | None) -> Iterator[dict
 
 
 def _curves(plan: Plan, name: str, batch: Batch) -> str:
-    shown = {
-        e.name: e for e in _under_test(plan) + [e for e in plan.explainers if e.name == "random"]
-    }
+    noise = [method for method in plan.explainers if method.name == "random"]
+    shown = {method.name: method for method in _under_test(plan) + noise}
     figure, axes = panels(1, 2, 3.2 + 0.25 * (len(shown) // 3), sharey=True)
     styles = cycle([{"ls": ls, "color": c} for ls in ("-", "--", "-.") for c in COLOURS])
     labels = []
@@ -148,21 +142,13 @@ def _examples(plan: Plan, samples: Samples, wide: pd.DataFrame) -> Iterator[dict
         if len(values) > 2 * EXAMPLES:
             values = values.iloc[np.r_[:EXAMPLES, -EXAMPLES:0]]
         (e,) = plan.explain(plan.read(samples[list(values.index)]), name, [method])
-        height, width = image_size(e.images)
-        figure, axes = panels(2, 2 * EXAMPLES, 1.45 * min(2, height / width) + 0.25)
-        for i, (photo, heat) in enumerate(axes.T[: len(values)]):
-            draw_image(photo, e.images[i], e.masks[i])
-            draw_heatmap(heat, e.heatmap(plan.sign)[i], e.masks[i])
-            caption(heat, number(values.iloc[i]))
-        for ax in axes[:, len(values) :].flat:
-            ax.set_axis_off()
         yield {
             "explainer": method.name,
             "model": name,
             "metric": metric.name,
             "better": metric.better,
             "images": list(zip(e.names, e.classes, strict=True)),
-            "picture": _embed(figure, "jpeg"),
+            "picture": _embed(show_scored(e, values.tolist(), 2 * EXAMPLES, plan.sign), "jpeg"),
         }
 
 

@@ -17,11 +17,10 @@ from xaikit.evaluation.registry import resolve_all
 from xaikit.evaluation.scoring import score
 from xaikit.figures import WIDTH, caption, draw_heatmap, draw_image, panels
 from xaikit.samples.containers import per_image
-from xaikit.summary import number
-from xaikit.widgets.live import Live, control
+from xaikit.summary import ARROWS, number
+from xaikit.widgets.live import Live, by_label, control
 
 PER_ROW = 4
-ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 
 def compare(
@@ -60,8 +59,7 @@ class Comparison(Live):
         self.scores: dict[str, dict[str, float]] = {}
         self._view = lru_cache(256)(self._compute_view)
 
-        labels = [method.label for method in methods]
-        self.offered = {m.label if labels.count(m.label) == 1 else m.name: m for m in methods}
+        self.offered = by_label(methods)
         controls = {"image": control("image", samples.names)}
         if isinstance(models, Mapping):
             controls["explainer"] = control("explainer", list(self.offered))
@@ -94,7 +92,7 @@ class Comparison(Live):
         figure, axes = panels(
             rows, columns, side * height / width + text, side * columns, squeeze=False
         )
-        names = "\n".join(metric.label + ARROWS[metric.better] for metric in self.metrics)
+        names = "\n".join(m.label + ARROWS.get(m.better or "", "") for m in self.metrics)
         for ax in axes[:, 0]:
             draw_image(ax, first.images[0], first.masks[0])
             caption(ax, first.classes[0], 20)

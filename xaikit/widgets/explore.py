@@ -20,7 +20,7 @@ from xaikit.model.canonization import canonize
 from xaikit.samples.loading import load_samples
 from xaikit.shapes import CLASSES, make_shapes
 from xaikit.widgets.board import CURVES, Board
-from xaikit.widgets.live import Live, control
+from xaikit.widgets.live import Live, by_label, control
 
 ROWS = (
     ("image", "class", "explainer"),
@@ -70,11 +70,7 @@ class Explorer(Live):
         self._view = lru_cache(64)(self._compute_view)
         self._canonized = lru_cache(1)(self._canonize)
 
-        labels = [method.label for method in self.methods.values()]
-        offered = {
-            method.label if labels.count(method.label) == 1 else name: name
-            for name, method in self.methods.items()
-        }
+        offered = {label: m.name for label, m in by_label([*self.methods.values()]).items()}
         controls = {
             "image": control("image", samples.names),
             "class": control("class", self._classes(samples.names[0])),
@@ -139,9 +135,8 @@ class Explorer(Live):
         self, image: str, target: Any, explainer: str, settings: tuple, canonized: bool
     ) -> Explanation:
         model = self._canonized() if canonized else self.model
-        return explain(
-            model, self.samples[image], self.methods[explainer], target, **dict(settings)
-        )
+        method = self.methods[explainer].using(**dict(settings))
+        return explain(model, self.samples[image], method, target)
 
     def _compute_view(self, key: tuple, fill: Any, complement: bool) -> tuple:
         explanation = self._explanation(*key)

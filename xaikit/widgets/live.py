@@ -4,31 +4,18 @@ import base64
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
+from importlib.resources import files
 from typing import Any
 
 import ipywidgets as widgets
 from PIL import Image, ImageOps
 
 from xaikit.core.errors import XaikitError
+from xaikit.core.methods import Method
 from xaikit.figures import DPI, SCREEN, Figure, encode, still
 from xaikit.summary import number
 
-# The busy note fades in late, so that quick redraws do not make it flicker.
-STYLE = """<style>
-.xk { --jp-widgets-font-size: 16px; --jp-widgets-inline-height: 32px; font-size: 16px; }
-.xk .widget-label, .xk .widget-readout, .xk select, .xk label { font-size: 16px !important; }
-.xk .widget-inline-hbox { margin: 2px 18px 2px 0; }
-.xk-note { height: 1.7em; line-height: 1.7; overflow: auto; }
-.xk-busy { opacity: 0; animation: xk-appear .1s .25s forwards; color: #0072B2; font-weight: 600; }
-@keyframes xk-appear { to { opacity: 1; } }
-.xk-error { position: absolute; z-index: 2; padding: 12px 16px; line-height: 1.4; color: #222;
-  background: #fff4ec; border-left: 6px solid #D55E00; white-space: pre-wrap; }
-.xk-status, .xk-status * { overflow: visible !important; }
-.xk-tiles { display: flex; gap: 8px; text-align: center; line-height: 1.3; }
-.xk-tiles div { flex: 1 1 0; min-width: 0; padding: 6px 2px; border-radius: 6px; font-size: 15px;
-  white-space: nowrap; overflow: hidden; background: rgba(128, 128, 128, .12); }
-.xk-tiles b { display: block; font-size: 26px; font-variant-numeric: tabular-nums; }
-</style>"""
+STYLE = f"<style>{files(__package__).joinpath('live.css').read_text('utf-8')}</style>"
 BUSY = '<div class="xk-note xk-busy" role="status">Working…</div>'
 IDLE = '<div class="xk-note"></div>'
 
@@ -75,9 +62,7 @@ class Live(widgets.VBox):
             self._present(*result if isinstance(result, tuple) else (result, {}))
             self.error = None
         except Exception as error:
-            self.error = error
-            text = str(error) if isinstance(error, XaikitError) else repr(error)
-            status = f'<div class="xk-error" role="alert">{escape(text)}</div>{IDLE}'
+            self.error, status = error, error_note(error)
         finally:
             self.status.value = status
             self.picture.layout.visibility = "hidden" if self.error else None
@@ -108,6 +93,17 @@ class Live(widgets.VBox):
                 f"{self.tiles.value}</div>"
             )
         return super()._repr_mimebundle_(**options) | data | {"text/plain": "<live>"}, metadata
+
+
+def error_note(error: Exception, style: str = "") -> str:
+    text = escape(str(error) if isinstance(error, XaikitError) else repr(error))
+    return f'<div class="xk-error" style="{style}" role="alert">{text}</div>{IDLE}'
+
+
+def by_label(methods: Sequence[Method]) -> dict[str, Method]:
+    """The methods under their labels, or under their names where labels repeat."""
+    labels = [method.label for method in methods]
+    return {m.label if labels.count(m.label) == 1 else m.name: m for m in methods}
 
 
 def _text(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,15 @@ from xaikit.core.errors import XaikitError
 from xaikit.core.isolation import standard_modes
 from xaikit.evaluation.batch import as_samples
 from xaikit.evaluation.plan import make_plan
-from xaikit.figures import caption, draw_heatmap, draw_image, panels
+from xaikit.figures import caption
+from xaikit.plots import show_scored
 from xaikit.samples.containers import Label, Samples
 from xaikit.samples.loading import load_samples
 from xaikit.summary import number
 from xaikit.widgets.compare import compare
 from xaikit.widgets.editor import Editor
 from xaikit.widgets.explore import explore
-from xaikit.widgets.live import IDLE, STYLE, Live, control
+from xaikit.widgets.live import STYLE, Live, control, error_note
 
 SHOWN = 5  # images at one end of a ranking
 
@@ -81,9 +81,8 @@ class Workbench(widgets.Tab):
             page.children = [views[tab]()]
             self._built[tab] = (name, self.editor.version)
         except Exception as error:  # Jupyter would hide it in its log
-            text = escape(str(error) if isinstance(error, XaikitError) else repr(error))
-            note = f'<div class="xk-error" style="position: static" role="alert">{text}</div>'
-            page.children = [widgets.HTML(STYLE + note + IDLE).add_class("mathjax_ignore")]
+            note = error_note(error, style="position: static")
+            page.children = [widgets.HTML(STYLE + note).add_class("mathjax_ignore")]
             self._built.pop(tab, None)
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict, dict]:
@@ -103,15 +102,12 @@ class Extremes(Live):
         if len(settings.get("models", ())) != 1 or settings["target"] == "per image":
             raise XaikitError("Give the scores of one model, made with one `target` or none.")
         target = None if settings["target"] == "label" else settings["target"]
-        self.plan = make_plan(
-            model, samples, explainers, "iou", target=target, sign=settings["sign"]
-        )
-        here, there = (
-            next(iter(x["models"].values()))["explainers"] for x in (self.plan.settings(), settings)
-        )
-        self.methods = {
-            m.name: m for m in self.plan.explainers if there.get(m.name) == here[m.name]
-        }
+        options = {"target": target, "sign": settings["sign"]}
+        self.plan = make_plan(model, samples, explainers, "iou", **options)
+        (ours,), (theirs,) = self.plan.settings()["models"].values(), settings["models"].values()
+        here, there = ours["explainers"], theirs["explainers"]
+        alike = [e for e in self.plan.explainers if there.get(e.name) == here[e.name]]
+        self.methods = {method.name: method for method in alike}
         if others := [name for name in there if name not in self.methods]:
             raise XaikitError(f"Give the workbench {others[0]} too, with the settings as scored.")
         self.samples, self.directions = samples, settings["directions"]
@@ -136,18 +132,14 @@ class Extremes(Live):
         values, better = rows.set_index("image")["value"].dropna(), self.directions[metric]
         rising = (better == "lower") == (end == "best")
         shown = values.sort_values(ascending=rising, kind="stable")[:SHOWN].to_dict()
-        figure, axes = panels(2, SHOWN, 2.1)
+        picture = Image.new("RGB", (1350, 615), "white")
         if shown:
             batch, (model,) = self.plan.read(self.samples[list(shown)]), self.plan.models
             (e,) = self.plan.explain(batch, model, [self.methods[explainer]])
-            for i, (name, heatmap) in enumerate(zip(shown, e.heatmap(self.plan.sign), strict=True)):
-                draw_image(axes[0, i], e.images[i], e.masks[i])
-                short = name if len(name) <= 18 else f"…{name[-17:]}"
-                caption(axes[0, i], f"{short}\n{e.classes[i]}", 18)
-                draw_heatmap(axes[1, i], heatmap, e.masks[i])
-                caption(axes[1, i], number(shown[name]))
-        for ax in axes[:, len(shown) :].flat:
-            ax.set_axis_off()
+            figure = show_scored(e, list(shown.values()), SHOWN, self.plan.sign)
+            for ax, name, label in zip(figure.axes, shown, e.classes, strict=False):
+                caption(ax, f"{name if len(name) <= 18 else '…' + name[-17:]}\n{label}", 18)
+            picture = figure.picture()
         readings = {"Mean": number(values.mean()), "Better is": better or "not declared"}
         counts = {"Images": len(values), "Undefined": len(rows) - len(values)}
-        return figure.picture(), shown, readings | counts
+        return picture, shown, readings | counts

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from xaikit.core.errors import Remedy, XaikitError, XaikitWarning
+from xaikit.core.errors import XaikitError
 from xaikit.samples.formats.common import (
     MAX_BYTES_PER_IMAGE,
     Entry,
@@ -60,8 +60,8 @@ def find_names(folder: Path) -> dict[int, str]:
         options = list(found.values())
         if any(names != options[0] for names in options):
             note = f"{' and '.join(found)} in {place} number the classes differently."
-            remedy = Remedy("Choose one", "load_samples", "classes", next(iter(found)))
-            warnings.warn(XaikitWarning(note, remedy), stacklevel=5)
+            advice = "Give the right file as `classes`, or on the command line as --data-classes."
+            warnings.warn(f"{note} {advice}", stacklevel=5)
             break
         if options:
             return options[0]
