@@ -33,6 +33,14 @@ def test_canonization():
     assert run_examples("docs/canonization.md")["relevance"]["input"].shape == (1, 3, 224, 224)
 
 
+def test_methods():
+    assert run_examples("docs/methods.md")["scores"].value.notna().all()
+
+
+def test_axioms():
+    assert run_examples("docs/axioms.md")["found"].gap > 0.01
+
+
 def test_teaching():
     assert run_examples("docs/teaching.md")["shown"][-1].status == "not attempted"
 

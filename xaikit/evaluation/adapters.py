@@ -37,7 +37,7 @@ def score_on_copies(metric: Method, inputs: dict[str, Any], images: Tensor) -> A
     """Run a user's metric."""
     copies = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
     if "model" in copies:
-        copies["model"] = copy_for_user(copies["model"])
+        copies["model"] = copy_for_user(inputs["model"])
     with global_seed(digest(images)):
         return metric.function(**copies, **metric.chosen)
 

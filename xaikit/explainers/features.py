@@ -97,7 +97,7 @@ def _find_last_stage(model: WorkingCopy) -> str:
 def _calls(model: WorkingCopy) -> list[tuple[str, nn.Module | None, torch.Size]]:
     """The name, the module and the output's shape of each module's last call, and of each
     function call that computes a new grid, in the order in which they end."""
-    calls = {}
+    calls: dict[str, Any] = {}
 
     def note(name: str, module: nn.Module | None, inputs: Any, output: Any) -> None:
         calls.pop(name, None)

@@ -69,8 +69,8 @@ def in_proportion(
     x_plus, x_minus = x.clamp(min=0).requires_grad_(), x.clamp(max=0).requires_grad_()
     z = reweighted_output(step.node, x_plus, on_x_plus)
     z = z + reweighted_output(step.node, x_minus, on_x_minus, bias=False)
-    slopes = torch.autograd.grad(z, (x_plus, x_minus), relevance / stable(z.detach()))
-    return x * torch.where(x > 0, *slopes)
+    plus, minus = torch.autograd.grad(z, (x_plus, x_minus), relevance / stable(z.detach()))
+    return x * torch.where(x > 0, plus, minus)
 
 
 def gate_rule(step: Step, relevance: Tensor) -> list[Tensor | None]:

@@ -27,12 +27,13 @@ def capture(net: nn.Module, example: Tensor, pick: Callable = lambda result: res
     """
     try:
         with trial_run():
-            net(example.clone())  # some networks fill a cache in their first call
             graph = _carried_graph(net)
             if graph is None:
+                net(example.clone())  # some networks fill a cache in their first call
                 graph = import_program(*export(private_copy(net), example, pick), net)
-            outputs = run(graph, channels_last(example), hook=_note_shape)
+            run(graph, channels_last(example), hook=_note_shape)
             name_activations(graph)
+            outputs = run(graph, channels_last(example))
             expected = pick(net(example.clone()))  # last, so that hooks end on real tensors
             if not (gap := difference(outputs, expected)) <= TOLERANCE:
                 raise RuntimeError(f"its graph gives other outputs, by {gap:.1e} of their scale")

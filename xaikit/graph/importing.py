@@ -1,6 +1,7 @@
 """From an exported program to a graph in which each operation has one spelling."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
     next(iter(graph.nodes)).prepend(x)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         if str(x.meta["value"].shape[0]) == str(BATCH):  # Python asked for len(x)
-            node.args = map_aggregate(node.args, lambda v, n=node: _any_batch(v, n))
+            node.args = map_aggregate(node.args, partial(_any_batch, node))
         if not _compute_now(node):
             _make_out_of_place(node)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
@@ -65,7 +66,7 @@ def _make_constant(node: fx.Node, value: Any) -> None:
     node.meta["layer"] = value
 
 
-def _any_batch(value: Any, user: fx.Node) -> Any:
+def _any_batch(user: fx.Node, value: Any) -> Any:
     """`x.view(len(x), -1)` must not fix the batch size."""
     if not isinstance(value, int) or not value or value % BATCH:
         return value

@@ -35,7 +35,7 @@ def with_frozen_weights(function: Callable, /, *args: Any, **kwargs: Any) -> Any
 def with_right_gradient(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """torch 2.14 gets BatchNorm's gradient wrong for a single image whose batch stride is unusual,
     as it is after a transposition. So that stride, which addresses nothing, is set anew."""
-    if function is not F.batch_norm or len(args[0]) > 1 or not args[0].requires_grad:
+    if function is not F.batch_norm or len(args[0]) > 1:
         return function(*args, **kwargs)
 
     def restride(x: Tensor) -> Tensor:
@@ -43,7 +43,8 @@ def with_right_gradient(function: Callable, /, *args: Any, **kwargs: Any) -> Any
         return x if is_usual else x.as_strided(x.shape, (x.numel(), *x.stride()[1:]))
 
     result = function(restride(args[0]), *args[1:], **kwargs)
-    result.register_hook(restride)
+    if result.requires_grad:
+        result.register_hook(restride)
     return result
 
 

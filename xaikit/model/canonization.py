@@ -51,7 +51,9 @@ def canonize(model: nn.Module, example: Any = None) -> Any:
     checked = clone(graph)
     holds_for = partial(_holds_for, graph, original.net, pick, dtype)
     append(input_node(checked), SizeCheck(holds_for, {shape}), "size_check")
-    canonized: Any = private_copy(build(checked)).to(weight, memory_format=torch.contiguous_format)
+    canonized: Any = (
+        private_copy(build(checked)).to(weight).to(memory_format=torch.contiguous_format)
+    )
     options: Any = wrapped.options() | {"name": f"{wrapped.name} canonized", "output": None}
     extras: Any = {"report": pd.DataFrame(rows, columns=["layer", "fold", "into", "reason"])}
     extras["report"].attrs["output_gap"] = gap

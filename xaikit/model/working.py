@@ -41,9 +41,9 @@ class WorkingCopy(Model):
         is_double = next(model.parameters(), model.mean).dtype == torch.float64
         dtype = torch.float64 if is_double else torch.float32
         device = model.device or _best_device(is_double)
-        net = private_copy(model.net).to(device, dtype, memory_format=torch.contiguous_format)
-        super().__init__(net, **model.options() | {"device": device})
-        self.dtype, self.shape = dtype, tuple(shape)
+        net = private_copy(model.net).to(device, dtype).to(memory_format=torch.contiguous_format)
+        super().__init__(net, **model.options())
+        self.device, self.dtype, self.shape = device, dtype, tuple(shape)
         self.example = self.as_input(probe(2, self.shape))
         self.fast_graph: fx.Graph | None = None
         self.last_stage: str | None = None  # once a class activation map has looked for it
