@@ -125,6 +125,38 @@ def test_a_frozen_backbone_under_no_grad_is_opened():
     assert xk.canonize(net, IMAGES).report.fold.tolist() == ["before layer"]
 
 
+def under_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        x = self.body[:3](x)
+        with torch.no_grad():
+            offset = 0 * self.body[3].bias
+        x = self.body[3:6](x) + offset[:, None, None]
+    return self.body[6:](x)
+
+
+def with_checkpoints(self, x):
+    return self.body[6:](torch.utils.checkpoint.checkpoint(self.body[:6], x, use_reentrant=False))
+
+
+def filled_in(self, x):
+    features, joined = self.body[:6](x), x.new_zeros(x.shape[0], 8, 4, 4)
+    joined[:, :3], joined[:, 3:] = features[:, :3], features[:, 3:]
+    return self.body[6:](joined)
+
+
+@pytest.mark.parametrize("flow", [under_autocast, with_checkpoints, filled_in])
+def test_other_ways_to_run_the_same_layers(flow):
+    names = ["saliency", "guided_backprop", "deeplift", "lrp_epsilon_plus"]
+    assert_same(Net(flow, body=plain().double()), plain().double(), names)
+
+
+def test_a_failed_export_prints_nothing(capfd, caplog):
+    net = Net(lambda s, x: s.body(x if x.max() < 9 else x / 255), body=plain())
+    with pytest.raises(xk.NotApplicable, match="branches on the values"):
+        xk.explain(net, IMAGES, "lrp_epsilon")
+    assert capfd.readouterr() == ("", "") and all(r.levelname == "DEBUG" for r in caplog.records)
+
+
 def test_timms_frozen_batch_norm_is_folded():
     net = seeded(lambda: timm.models.DenseNet(growth_rate=4, block_config=(1, 1), num_classes=3))
     frozen = copy.deepcopy(net)

@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import ipywidgets
 import numpy as np
@@ -64,15 +65,22 @@ def start_up_rows(s, source):
         subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
         return 0
 
-    def first_call(count):
-        xk.explain(private_copy(s.model), s.samples[0], "lrp_epsilon_plus")
+    def first_call(name, count):
+        xk.explain(private_copy(s.model), s.samples[0], name)
+
+    def without_fast_copy(name):
+        model = private_copy(s.model)
+        return lambda count: xk.explain(model, s.samples[0], name)
 
     def command(count):
         with tempfile.TemporaryDirectory() as folder:
             options = ["--model", s.name, "--limit", str(count), "--out", folder, *source]
             python("-m", "xaikit", "evaluate", "--explainer", "grad_cam", *options)
 
-    yield Row("first LRP call on a new model", first_call, once=True)
+    for name in ("grad_cam", "lrp_epsilon_plus"):
+        yield Row(f"first call on a new model: {name}", partial(first_call, name), once=True)
+    for name in ("grad_cam", "saliency", "integrated_gradients"):
+        yield Row(f"without a fast copy: {name}", without_fast_copy(name), once=True)
     yield Row("canonize", lambda n: xk.canonize(s.model), once=True)
     yield Row("command: xaikit --help", lambda n: python("-m", "xaikit", "--help"), once=True)
     yield Row(

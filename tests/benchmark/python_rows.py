@@ -1,5 +1,6 @@
 """Every explainer, metric and axiom through the Python interface, and what peers do instead."""
 
+import math
 from contextlib import nullcontext
 from functools import partial
 
@@ -36,6 +37,8 @@ class Setting:
         self.images, self.target, self.masks = blob.images, blob.target, blob.masks
         self.samples = xk.Samples(self.images, self.target, self.masks)
         self.side = self.images.shape[-1]
+        for model in (self.model, self.canonized):  # a row's few images stand for a large job
+            prepare(model).expect(math.inf)
         self.batch = prepare(self.model).passes.size  # the fastest batch size for the peers too
 
         self.net = private_copy(self.model.net)
@@ -388,5 +391,5 @@ def forward_row(s):
     def stock(count):
         return torch.cat([s.whole(images) for images, _ in s.batches(count)])
 
-    runner = prepare(s.model)
-    return Row("one forward pass", lambda n: runner.logits(s.images[:n]), "stock PyTorch", stock)
+    working = prepare(s.model)
+    return Row("one forward pass", lambda n: working.logits(s.images[:n]), "stock PyTorch", stock)

@@ -30,7 +30,7 @@ def private_copy(net: nn.Module) -> nn.Module:
         id(weight): nn.Parameter(weight.detach().clone(), weight.is_floating_point())
         for weight in net.parameters()
     }
-    with Intercept(_copy_detached):
+    with Intercept(_copy_detached), torch.no_grad():
         duplicate = copy.deepcopy(net, memo)
         for module in duplicate.modules():
             for name, value in vars(module).items():

@@ -1,7 +1,10 @@
 """Having `torch.export` write down what a network does, and which of its modules does it."""
 
+import io
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from typing import Any
 
@@ -10,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.traceback import annotate, preserve_node_meta
 
-from xaikit.core.isolation import Intercept
 from xaikit.graph.layers import BorderConv2d
 from xaikit.graph.walk import tensors_in
 
@@ -35,14 +37,13 @@ def export(net: nn.Module, example: Tensor, pick: Callable) -> tuple[Any, Any]:
             self.net = net
 
         def forward(self, x: Tensor) -> list[Tensor]:
-            with Intercept(_ignore_no_grad):
-                result = pick(self.net(x))
+            result = pick(self.net(x))
             results.append(dict(result) if isinstance(result, dict) else result)
             return tensors_in(results[0])
 
     inputs = (example.new_empty(BATCH, *example.shape[1:]),)
     any_batch = ({0: torch.export.Dim.AUTO},)
-    with warnings.catch_warnings(action="ignore"), preserve_node_meta():
+    with _silence(), preserve_node_meta():
         program = torch.export.export(Picked(), inputs, dynamic_shapes=any_batch, strict=False)
     return program, results[0]
 
@@ -73,6 +74,13 @@ def _plain_forward(module: Any) -> Callable | None:
     return None
 
 
-def _ignore_no_grad(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    """What a network does under `no_grad` would be exported as one opaque operation."""
-    return None if function is torch._C._set_grad_enabled else function(*args, **kwargs)
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Export warns, logs and prints whole graphs about matters that the kit reports itself."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -33,7 +33,7 @@ SCATTERS = {
 def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
     """The graph of what `export` returned. Whatever depends on no input is computed now."""
     graph = fx.Graph()
-    outputs: Any = iter(graph.graph_copy(program.graph, {}))  # type: ignore[arg-type]
+    outputs: Any = iter(_copy_opened(program.graph_module, graph, {}))
     graph.output(map_aggregate(result, lambda x: next(outputs) if torch.is_tensor(x) else x))
     weights = program.state_dict | program.constants
     names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
@@ -41,8 +41,6 @@ def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
         node.meta = {"value": node.meta.get("val"), "output_of": (), **node.meta.get("custom", {})}
         if node.op == "placeholder" and names[node.name]:
             _make_constant(node, weights[names[node.name]].detach())
-        elif node.op == "get_attr":  # the body of a block under autocast
-            _make_constant(node, getattr(program.graph_module, node.target))
 
     (x,) = graph.find_nodes(op="placeholder")
     next(iter(graph.nodes)).prepend(x)
@@ -59,6 +57,23 @@ def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
     for node in graph.nodes:
         del node.meta["value"]
     return graph
+
+
+def _copy_opened(module: Any, graph: fx.Graph, copies: dict[fx.Node, Any]) -> Any:
+    """Copy the module's nodes, and return its outputs. A block under `no_grad` or `autocast` is
+    exported as the call of a submodule, whose nodes take its place."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            copies[node] = getattr(module, node.target)
+        elif node.op == "output":
+            return fx.map_arg(node.args[0], copies.__getitem__)
+        elif operation(node).startswith("wrap_with_"):
+            body, *inputs = (copies[arg] for arg in node.args if isinstance(arg, fx.Node))
+            given = zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True)
+            results = _copy_opened(body, graph, dict(given))
+            copies.update({user: results[user.args[1]] for user in node.users})
+        elif node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
 
 
 def _make_constant(node: fx.Node, value: Any) -> None:
@@ -123,6 +138,8 @@ def _respell(node: fx.Node, owner: nn.Module) -> None:
         call_instead(node, aten.to.dtype, x, value.dtype)
     elif node.target in SYNONYMS:
         node.target = SYNONYMS[node.target]
+    elif name == "copy":  # which has no gradient
+        call_instead(node, aten.expand.default, node.args[1], insert(node, aten.size.default, x))
     elif name in ("view_as", "reshape_as", "expand_as"):  # the other tensor gives only its size
         size = insert(node, aten.size.default, node.args[1])
         call_instead(node, (aten.expand if name == "expand_as" else aten.reshape).default, x, size)

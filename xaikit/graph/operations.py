@@ -40,7 +40,7 @@ TABLE = {
     ("move", "copy"): "alias clone contiguous requires_grad Marker SizeCheck",
     ("move", "plain"): "permute transpose t numpy_T stack chunk split split_with_sizes unbind "
     "getitem slice select index narrow expand repeat flip roll pixel_shuffle pixel_unshuffle "
-    "channel_shuffle slice_scatter select_scatter copy",
+    "channel_shuffle slice_scatter select_scatter",
     ("move", "dropout"): "dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout "
     "feature_alpha_dropout",
     ("constant", "size"): "size sym_size getattr zeros_like ones_like full_like new_zeros "

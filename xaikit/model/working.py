@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.core.isolation import Intercept, private_copy, trial_run
-from xaikit.core.randomness import digest, probe
+from xaikit.core.randomness import digest, global_seed, probe
 from xaikit.graph.capture import TOLERANCE, capture, difference
 from xaikit.graph.kernels import with_frozen_weights, with_right_gradient
 from xaikit.graph.layers import channels_last
@@ -18,7 +18,7 @@ from xaikit.graph.optimize import optimize
 from xaikit.graph.walk import Hook, run
 from xaikit.model.batching import Passes, suitable_size
 from xaikit.model.classes import Classes
-from xaikit.model.outputs import Output
+from xaikit.model.outputs import Output, two_sided
 from xaikit.model.wrapper import Model
 from xaikit.samples.images import Shape
 
@@ -49,11 +49,11 @@ class WorkingCopy(Model):
         self.last_stage: str | None = None  # once a class activation map has looked for it
         self._graph: fx.Graph | str | None = None  # or why there is none
         self._has_tried_fast_graph = False
+        self.takes_channels_last = self.is_frozen = False
 
         self._check_statistics()
-        scores = self._measure()
-        self.takes_channels_last = self._try_channels_last(scores, freeze=not for_user)
-        self.is_frozen = self.takes_channels_last and not for_user
+        logits = self._measure()
+        self._try_shortcuts(logits, freeze=not for_user)
         self.labels = Classes(max(2, self.outputs.width), self.classes)
 
     # What explainers and metrics call
@@ -114,7 +114,7 @@ class WorkingCopy(Model):
             try:
                 self._graph = capture(self.net, self.normalize(self.example), self.pick)
                 self.outputs.end_in_scores(self._graph, self.example)
-                self._logits_at_capture = self._probe_logits()
+                self._logits_at_capture = self._pass_as_written(self.example[:1]).detach()
             except NotApplicable as error:
                 self._graph = str(error)
         if isinstance(self._graph, str):
@@ -123,12 +123,9 @@ class WorkingCopy(Model):
 
     def has_stale_graph(self) -> bool:
         """The network shares its code with the user's, and so follows whatever that reads."""
-        has_graph = isinstance(self._graph, fx.Graph)
-        return has_graph and not torch.equal(self._probe_logits(), self._logits_at_capture)
-
-    def _probe_logits(self) -> Tensor:
-        with trial_run():
-            return self.one_pass(self.example[:1], fast=False).detach()
+        if not isinstance(self._graph, fx.Graph):
+            return False
+        return not torch.equal(self._pass_as_written(self.example[:1]), self._logits_at_capture)
 
     # The fast copy
 
@@ -138,11 +135,11 @@ class WorkingCopy(Model):
             if fast and self.fast_graph:
                 scores = run(self.fast_graph, self.graph_input(images), hook=hook)
                 return self.outputs.to_logits(scores).to(self.dtype)
-            with Intercept(with_frozen_weights) if self.is_frozen else nullcontext():
-                return self(self._in_best_order(images)).to(self.dtype)
+            return self._pass_as_written(images).to(self.dtype)
 
-    def _in_best_order(self, images: Tensor) -> Tensor:
-        return channels_last(images) if self.takes_channels_last else images
+    def _pass_as_written(self, images: Tensor) -> Tensor:
+        with Intercept(with_frozen_weights) if self.is_frozen else nullcontext():
+            return self(channels_last(images) if self.takes_channels_last else images)
 
     def expect(self, passes: float) -> None:
         """Get ready for so many images' passes: build the fast copy, if they will repay it."""
@@ -155,8 +152,8 @@ class WorkingCopy(Model):
 
     def _agrees_with(self, graph: fx.Graph) -> bool:
         """Whether the graph gives the network's logits, and their gradient by the input."""
-        x = self._in_best_order(self.example).clone().requires_grad_()
-        results = self.outputs.to_logits(run(graph, self.graph_input(x))), self(x)
+        x = self.example.clone().requires_grad_()
+        results = self.outputs.to_logits(run(graph, self.graph_input(x))), self._pass_as_written(x)
         if not difference(*results) <= TOLERANCE:
             return False
         mix = self.as_input(probe(2, (self.labels.count,))) - 0.5  # so that every class counts
@@ -175,7 +172,7 @@ class WorkingCopy(Model):
             raise XaikitError("mean and std are for images in [0, 1]. Divide them by 255.")
 
     def _measure(self) -> Tensor:
-        """Run the network to learn what it returns and how large it is. Returns its scores."""
+        """Run the network to learn what it returns and how large it is. Returns its logits."""
         weights = {w.data_ptr(): w.nbytes for w in (*self.net.parameters(), *self.net.buffers())}
         activations = [self.example[0].nbytes]
 
@@ -183,18 +180,12 @@ class WorkingCopy(Model):
             if tensor.data_ptr() not in weights:
                 activations.append(tensor.nbytes // len(self.example))
 
-        with trial_run(note):
-            try:
+        try:
+            with trial_run(note):
                 scores, activation = self.scores(self.example)
-            except (RuntimeError, AssertionError) as error:
-                cause = f"The model fails on inputs of shape {self.shape}: {error}"
-                raise XaikitError(cause) from error
-        with trial_run(seed=1):
-            if not torch.allclose(scores, self.scores(self.example)[0], equal_nan=True):
-                raise XaikitError(
-                    "The model gives random outputs even in eval mode. A call of F.dropout "
-                    "without training=self.training is the usual cause."
-                )
+        except (RuntimeError, AssertionError) as error:
+            raise XaikitError(f"The model fails at the shape {self.shape}: {error}") from error
+        with trial_run():
             trials = (self.scores(factor * self.example)[0] for factor in (1, 1e4, -1e4))
             self.outputs = Output.measure(scores, activation, trials)
 
@@ -203,17 +194,29 @@ class WorkingCopy(Model):
         size = suitable_size(self.example, activations, sum(weights.values()))
         self.passes = Passes(size, limit=1 if mixes_images else None)
         self.activation_bytes = sum(activations)
-        return scores.detach()
+        return self.outputs.to_logits(two_sided(scores.detach()))
 
-    def _try_channels_last(self, expected: Tensor, freeze: bool) -> bool:
-        """Some networks fail on this memory order, or without autograd. Those stay as they are."""
-        with suppress(RuntimeError), trial_run():
+    def _try_shortcuts(self, expected: Tensor, freeze: bool) -> None:
+        """Take the faster memory order and kernels, unless the network fails with them."""
+        with suppress(RuntimeError), global_seed(1):
+            self.takes_channels_last, self.is_frozen = True, freeze
             if freeze:
                 self.net.requires_grad_(False).to(memory_format=torch.channels_last)
-            if difference(self.scores(channels_last(self.example))[0], expected) <= TOLERANCE:
-                return True
+                self._pass_as_written(self.example)
+            x = self.example.clone().requires_grad_()
+            logits = self._pass_as_written(x)
+            with suppress(NotApplicable):
+                derivative(logits, x)
+            if difference(logits, expected) <= TOLERANCE:
+                return
+        self.takes_channels_last = self.is_frozen = False
         self.net = private_copy(self.net).to(memory_format=torch.contiguous_format)
-        return False
+        with trial_run(seed=1):
+            if not torch.allclose(self(self.example), expected, equal_nan=True):
+                raise XaikitError(
+                    "The model gives random outputs even in eval mode. A call of F.dropout "
+                    "without training=self.training is the usual cause."
+                )
 
     def __getstate__(self) -> dict:
         """Graphs do not pickle, and can be made again."""
