@@ -22,7 +22,7 @@ from xaikit.core.maps import image_size
 from xaikit.evaluation.batch import as_model_sees, working_copy_for
 from xaikit.evaluation.explanation import predict
 from xaikit.figures import ORANGE, SKY, encode
-from xaikit.samples.containers import Annotation, Box, Sample, Samples
+from xaikit.samples.containers import Annotation, Box, Label, Sample, Samples
 from xaikit.samples.images import open_photo, photo_size
 from xaikit.widgets.live import Live, control
 
@@ -49,8 +49,6 @@ class Editor(Live):
         image_size(self.model.example)
         self.changed: dict[str, Sample] = {}
         self.version = 0
-        self._last: dict[str, Any] = {}
-        self._failure: Exception | None = None
         self._preview = lru_cache(16)(self._compute_preview)
 
         look: Any = {"style": {"description_width": "initial"}, "layout": {"width": "450px"}}
@@ -69,15 +67,18 @@ class Editor(Live):
             "down": widgets.IntRangeSlider(description="top, bottom", **look),
         }
         self.upload = widgets.FileUpload(accept="image/*", multiple=True, button_style="primary")
-        self.upload.observe(lambda change: self._try(self._add, change.new), "value")
-        self.undo, self.keep = (widgets.Button(description=x) for x in ("Undo changes", "Save"))
-        self.undo.on_click(lambda _: self._try(self._undo))
-        self.keep.on_click(lambda _: self._try(self.save))
+        self.watch(self.upload, self._add)
+        self.undo = widgets.Button(description="Undo changes")
+        self.keep = widgets.Button(description="Save")
+        self.undo.on_click(lambda _: self.refresh(self._undo))
+        self.keep.on_click(lambda _: self.refresh(self.save))
         self.note = widgets.Label()
         parts = list(controls.values())
         rows = [[self.upload, self.undo, self.keep, self.note], parts[:3], parts[3:]]
-        super().__init__(self._draw, controls, rows)
-        self.refresh()
+        actions = {"image": self._open_photo, "box": self._open_box, "label": self._rename}
+        actions |= {"across": self._move, "down": self._move}
+        super().__init__(self._draw, controls, rows, actions)
+        self.refresh(self._open_photo)
 
     @property
     def samples(self) -> Samples:
@@ -89,19 +90,14 @@ class Editor(Live):
     def _sample(self, name: str) -> Sample:
         return self.changed.get(name) or next(self.given[name].items())
 
-    def _try(self, action: Any, *arguments: Any) -> None:
-        """Run a button's action. If it fails, the next drawing says why."""
-        self.paused = True
-        try:
-            action(*arguments)
-        except Exception as error:
-            self._failure = error
-        self.paused = False
-        self.refresh()
+    def _chosen(self) -> tuple[str, Sample, int]:
+        """The photo's name, its sample, and the box's place: past the last one for a new box."""
+        name = self.controls["image"].value
+        return name, self._sample(name), self.controls["box"].value
 
-    def _add(self, files: Iterable) -> None:
+    def _add(self) -> None:
         images, failures = self.controls["image"], []
-        for file in files:
+        for file in self.upload.value:
             upload = Upload(bytes(file["content"]), file["name"])
             try:
                 open_photo(upload)
@@ -114,83 +110,87 @@ class Editor(Live):
             self.version += 1
             images.options, images.value = [*images.options, name], name
             self.note.value = f"Added {name}. Move the sliders to draw its box."
+        if len(failures) < len(self.upload.value):
+            self._open_photo()
         if failures:
             raise XaikitError("\n".join(failures))
 
     def _undo(self) -> None:
-        name = self.controls["image"].value
-        source = self._sample(name).source
+        name, sample, _ = self._chosen()
         self.changed.pop(name, None)
         if name not in self.given.names:
-            self.changed[name] = Sample(source)
-        self.version, self._last = self.version + 1, {}
+            self.changed[name] = Sample(sample.source)
+        self.version += 1
+        self._open_photo()
 
-    def _draw(self, image: str, **values: Any) -> tuple:
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
-        last = self._last
-        try:
-            preview, size, likeliest = self._preview(image)
-        except UnreadableSample:
-            self._last = {}
-            if self.frame is None:  # a bad first photo must not keep the others from being seen
-                return Image.new("RGB", CANVAS, "white"), {}
-            raise
-        if image == last.get("image") and values["box"] == last["box"]:
-            moved = any(values[key] != last[key] for key in ("across", "down"))
-            if moved or values["label"] != last["label"]:
-                self._edit(image, moved, values["label"] != last["label"], **values)
-        sample = self._sample(image)
-        chosen = values["box"] if image == last.get("image") else 0
-        if not (image == last.get("image") and chosen == last["box"]):
-            self._show(sample, chosen, size)
-        self._list_boxes(sample, chosen)
-        self._last = {name: widget.value for name, widget in self.controls.items()}
-        return _picture(preview, size, sample, chosen), likeliest
+    def _open_photo(self) -> None:
+        self._list_boxes(chosen=0)
+        self._open_box()
 
-    def _edit(
-        self, name: str, moved: bool, named: bool, box: int, label: str, across: Any, down: Any
-    ) -> None:
-        sample = self._sample(name)
+    def _list_boxes(self, chosen: int) -> None:
+        _, sample, _ = self._chosen()
+        names = [f"{i}: {self._text(x.label) or 'object'}" for i, x in enumerate(sample.objects, 1)]
+        self.controls["box"].options = [(name, i) for i, name in enumerate([*names, "new"])]
+        self.controls["box"].value = chosen
+
+    def _open_box(self) -> None:
+        """Set the controls to the chosen object, or to the whole photo for a new one."""
+        name, sample, box = self._chosen()
+        _, size, _ = self._preview(name)
+        item = sample.objects[box] if box < len(sample.objects) else Box(0, 0, *size)
+        label = sample.label if item.label is None else item.label
+        self.controls["label"].value = self._text(label)
+        edges = _edges(item, size)
+        for i, key in enumerate(("across", "down")):
+            self.controls[key].max, self.controls[key].value = size[i], edges[i::2]
+
+    def _rename(self) -> None:
+        """The first box's class is also the photo's."""
+        _, sample, box = self._chosen()
+        label = self._typed_label()
         objects: list[Any] = list(sample.objects)
-        new: Any = label.strip() or None
-        old = objects[box].label if box < len(objects) else sample.label
-        if named and new is not None:
-            self.model.labels.index(new)
-        elif not named and (box < len(objects) or label == self._text(old)):
-            new = old  # which may be an index, or a class that the model lacks
-        if moved:
-            objects[box : box + 1] = [Box(across[0], down[0], across[1], down[1], new)]
-        elif box < len(objects):
-            objects[box] = replace(objects[box], label=new)
-        own = new if named and box == 0 else sample.label
-        self.changed[name] = replace(sample, label=own, objects=tuple(objects))
+        if box < len(objects):
+            objects[box] = replace(objects[box], label=label)
+        self._store(objects, label if box == 0 else sample.label)
+
+    def _move(self) -> None:
+        _, sample, box = self._chosen()
+        objects = list(sample.objects)
+        # A label stays as it was given: it may be an index, or a class that the model lacks.
+        label = objects[box].label if box < len(objects) else sample.label
+        if self.controls["label"].value != self._text(sample.label if label is None else label):
+            label = self._typed_label()
+        left, right = self.controls["across"].value
+        top, bottom = self.controls["down"].value
+        objects[box : box + 1] = [Box(left, top, right, bottom, label)]
+        self._store(objects, sample.label)
+
+    def _store(self, objects: list[Annotation], label: Label) -> None:
+        name, sample, box = self._chosen()
+        self._preview(name)  # a photo that cannot be read cannot be edited
+        self.changed[name] = replace(sample, label=label, objects=tuple(objects))
         self.version += 1
         self.note.value = "Not saved yet."
+        self._list_boxes(box)
+
+    def _typed_label(self) -> str | None:
+        label = self.controls["label"].value.strip() or None
+        if label:
+            self.model.labels.index(label)  # refuses an unknown class
+        return label
 
     def _text(self, label: Any) -> str:
         label = as_model_sees(label, self.model, self.given.classes)
         return "" if label is None else str(label)
 
-    def _list_boxes(self, sample: Sample, chosen: int) -> None:
-        names = [f"{i}: {self._text(x.label) or 'object'}" for i, x in enumerate(sample.objects, 1)]
-        self.paused = True
-        self.controls["box"].options = [(name, i) for i, name in enumerate([*names, "new"])]
-        self.controls["box"].value = chosen
-        self.paused = False
-
-    def _show(self, sample: Sample, chosen: int, size: tuple[int, int]) -> None:
-        """Set the controls to one of the sample's objects, or to the whole photo for a new one."""
-        item = sample.objects[chosen] if chosen < len(sample.objects) else Box(0, 0, *size)
-        edges = _edges(item, size)
-        self.paused = True
-        self.controls["label"].value = self._text(
-            sample.label if item.label is None else item.label
-        )
-        for i, key in enumerate(("across", "down")):
-            self.controls[key].max, self.controls[key].value = size[i], edges[i::2]
-        self.paused = False
+    def _draw(self, image: str, box: int, **others: Any) -> tuple:
+        try:
+            preview, size, likeliest = self._preview(image)
+        except UnreadableSample:
+            if self.frame is None:  # a bad first photo must not keep the others from being seen
+                return Image.new("RGB", CANVAS, "white"), {}
+            raise
+        return _picture(preview, size, self._sample(image), box), likeliest
 
     def _compute_preview(self, name: str) -> tuple[Image.Image, tuple[int, int], dict[str, str]]:
         source = self._sample(name).source

@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any
 
 import ipywidgets as widgets
-from PIL import Image
 from torch import nn
 
 from xaikit.core.errors import XaikitError, unknown
@@ -87,27 +86,22 @@ class Explorer(Live):
         rows = [[parts[name] for name in row if name in shown] for row in ROWS]
         if len(shown) <= 3:
             rows = [sum(rows, [])]
-        self._image = samples.names[0]
-        super().__init__(self._draw, controls, [row for row in rows if row])
+        rows = [row for row in rows if row]
+        super().__init__(self._draw, controls, rows, actions={"image": self._offer_classes})
 
     def _draw(self, image: str, explainer: str, threshold: float, **values: Any) -> tuple:
-        if image != self._image:
-            self._offer_classes(image)
         settings = self.settings[explainer]
         self.setting_bar.children = tuple(settings.values())
         chosen = tuple((name, setting.value) for name, setting in settings.items())
-        key = (image, self.controls["class"].value, explainer, chosen, values["canonized"])
+        key = (image, values["class"], explainer, chosen, values["canonized"])
         board, heatmap, mask, readings = self._view(key, values["fill"], values["complement"])
         overlaps = {name: curve[0](heatmap, mask, threshold) for name, curve in CURVES.items()}
-        picture: Image.Image = board.at(threshold)
-        return picture, overlaps | readings
+        return board.at(threshold), overlaps | readings
 
-    def _offer_classes(self, image: str) -> None:
-        options = self._classes(image)
-        self.paused = True
+    def _offer_classes(self) -> None:
+        options = self._classes(self.controls["image"].value)
         self.controls["class"].options = list(options.items())
         self.controls["class"].index = 0
-        self.paused, self._image = False, image
 
     @standard_modes()
     def _list_classes(self, image: str) -> dict[str, Any]:
@@ -120,13 +114,11 @@ class Explorer(Live):
         named = [as_model_sees(label, self.model, sample.classes) for label in labels]
         annotated = [index for x in named if x is not None for index in classes.find(x)]
         likeliest = probabilities.argsort(descending=True)[:5].tolist()
-        # "prediction" is compared with the labelled objects, even if the model lacks their class.
-        return {
-            f"{classes.name(index)} ({probabilities[index]:.0%})": (
-                "prediction" if not annotated and index == likeliest[0] else index
-            )
-            for index in dict.fromkeys(annotated + likeliest)
-        }
+        targets = {index: index for index in annotated + likeliest}
+        if not annotated:
+            # "prediction" is compared with the labelled objects, whatever their class.
+            targets[likeliest[0]] = "prediction"
+        return {f"{classes.name(i)} ({probabilities[i]:.0%})": targets[i] for i in targets}
 
     def _canonize(self) -> nn.Module:
         return working_copy_for(canonize(self.model, self.model.example), self.samples)
@@ -174,5 +166,5 @@ class Explorer(Live):
                 controls[name] = control(name, layers, value)
         for setting in controls.values():
             setting.layout.flex = "0 1 auto"
-            setting.observe(self.refresh, "value")
+            self.watch(setting)
         return controls

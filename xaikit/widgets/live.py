@@ -24,6 +24,7 @@ class Live(widgets.VBox):
     """`draw(**values)` returns a figure or a PIL image, or that and a dict of numbers to show.
 
     `controls` holds the controls by name, `readings` the numbers, and `error` the last failure.
+    `actions` says, by a control's name, what to do before drawing when that control moves.
     """
 
     def __init__(
@@ -31,11 +32,12 @@ class Live(widgets.VBox):
         draw: Callable,
         controls: Mapping[str, widgets.Widget],
         rows: Sequence[Sequence[widgets.Widget]] | None = None,
+        actions: Mapping[str, Callable] | None = None,
     ) -> None:
         self.draw, self.controls = draw, dict(controls)
         self.error: Exception | None = None
         self.readings: dict[str, str] = {}
-        self.paused = False  # set while several controls change as one
+        self._busy = False
         self.frame: Image.Image | None = None
         self.status = widgets.HTML(IDLE).add_class("xk-status")
         self.picture = widgets.Image(format="jpeg", layout={"width": "100%", "margin": "0"})
@@ -46,24 +48,31 @@ class Live(widgets.VBox):
         ]
         super().__init__([widgets.HTML(STYLE), *bars, self.status, self.picture, self.tiles])
         self.add_class("xk").add_class("tex2jax_ignore").add_class("mathjax_ignore")
-        for control in self.controls.values():
-            control.observe(self.refresh, "value")
+        for name, control in self.controls.items():
+            self.watch(control, actions.get(name) if actions else None)
         self.refresh()
         if self.error:
             raise self.error
 
-    def refresh(self, change: Any = None) -> None:
-        """Redraw. A failure is shown over the last good picture, where the user is looking."""
-        if self.paused:
+    def watch(self, control: widgets.Widget, action: Callable | None = None) -> None:
+        control.observe(lambda change: self.refresh(action), "value")
+
+    def refresh(self, action: Callable | None = None) -> None:
+        """Run the action, if any, and redraw. A failure is shown in place of the picture."""
+        if self._busy:  # the controls that an action sets start no refresh of their own
             return
+        self._busy = True
         self.status.value, status = BUSY, IDLE
         try:
+            if action:
+                action()
             result = self.draw(**{name: control.value for name, control in self.controls.items()})
             self._present(*result if isinstance(result, tuple) else (result, {}))
             self.error = None
         except Exception as error:
             self.error, status = error, error_note(error)
         finally:
+            self._busy = False
             self.status.value = status
             self.picture.layout.visibility = "hidden" if self.error else None
             self.tiles.layout.visibility = self.picture.layout.visibility
