@@ -1,6 +1,7 @@
 """The kit's look: figures that read from the back of a hall, and with any colour vision."""
 
 import io
+import math
 import textwrap
 from typing import Any
 
@@ -61,6 +62,17 @@ def panels(
         ax.set_prop_cycle(color=COLOURS)
         ax.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def wrap(count: int, per_row: int) -> tuple[int, int]:
+    """Rows and columns for so many panels, with the rows about equally full."""
+    rows = math.ceil(count / per_row)
+    return rows, math.ceil(count / rows)
+
+
+def hide_empty(figure: Figure) -> None:
+    for ax in figure.axes:
+        ax.set_visible(ax.has_data())
 
 
 def caption(ax: Axes, text: str, width: int = 24) -> None:

@@ -24,9 +24,13 @@ from xaikit.figures import (
     draw_heatmap,
     draw_image,
     draw_outline,
+    hide_empty,
     panels,
+    wrap,
 )
 from xaikit.summary import Summary, number, summarize
+
+PER_ROW = 6
 
 
 def show(
@@ -56,19 +60,17 @@ def show(
         raise XaikitError("Explanations that are shown together must be of the same images.")
     titles = titles or [thing.explainer.label for thing in things]
     count, heatmaps = min(len(first), limit), [thing.heatmap(sign) for thing in things]
+    per_image = len(things) + 1  # the photo and its heatmaps
     # Run the longer of the two lists across the page.
-    across = count > len(things) + 1 and count <= 6
-    if len(things) == 1 and count > 6:
-        figure, axes = _tiles(2 * math.ceil(count / 6), 6, first.images)
-        places = [axes[2 * (i // 6) : 2 * (i // 6) + 2, i % 6] for i in range(count)]
-        across = True
-    elif count == 1 and len(things) > 5:
-        figure, axes = _tiles(*_wrapped(len(things) + 1), first.images)
-        places = [axes.ravel()]
-    else:
-        shape = (len(things) + 1, count) if across else (count, len(things) + 1)
+    across = count > per_image and (count <= PER_ROW or len(things) == 1)
+    if across:  # a column for each image, in bands down the page
+        bands = math.ceil(count / PER_ROW)
+        figure, axes = _tiles(bands * per_image, min(count, PER_ROW), first.images)
+        places = np.hstack(np.split(axes, bands)).T[:count]
+    else:  # a row for each image, or several rows for a single image
+        shape = wrap(per_image, PER_ROW) if count == 1 else (count, per_image)
         figure, axes = _tiles(*shape, first.images)
-        places = list(axes.T if across else axes)
+        places = axes.reshape(count, -1)
 
     for i, (photo, *others) in enumerate(places):
         draw_image(photo, first.images[i], first.masks[i] if masks else None)
@@ -79,8 +81,7 @@ def show(
                 ax.set_ylabel(title, parse_math=False, fontsize=11)
             elif i == 0:
                 caption(ax, title, 16 if len(things) > 3 else 24)
-    for ax in figure.axes:
-        ax.set_visible(bool(ax.images))
+    hide_empty(figure)
     return figure
 
 
@@ -100,20 +101,14 @@ def show_scored(e: Explanation, scores: Sequence[float], columns: int, sign: Sig
 def _show_samples(samples: Any, titles: Sequence[str] | None, masks: bool, limit: int) -> Figure:
     samples = as_samples(samples)[:limit]
     images = samples.images
-    figure, axes = _tiles(*_wrapped(len(samples)), images)
-    for ax in axes.flat[len(samples) :]:
-        ax.set_visible(False)
+    figure, axes = _tiles(*wrap(len(samples), PER_ROW), images)
     for ax, image, mask, title in zip(
         axes.flat, images, samples.masks, titles or samples.names, strict=False
     ):
         draw_image(ax, image, mask if masks else None)
         caption(ax, title, 16 if axes.shape[1] > 4 else 24)
+    hide_empty(figure)
     return figure
-
-
-def _wrapped(count: int) -> tuple[int, int]:
-    rows = math.ceil(count / 6)
-    return rows, math.ceil(count / rows)
 
 
 def _tiles(rows: int, columns: int, images: Tensor) -> tuple[Figure, np.ndarray]:
@@ -153,16 +148,13 @@ def plot_scores(scores: pd.DataFrame) -> Figure:
         table["row"] += " · " + table["model"]
     order = pd.factorize(table["explainer"])[0].argsort(kind="stable")
     rows, metrics = list(table["row"].iloc[order].unique()), table.groupby("metric", sort=False)
-    lines = math.ceil(len(metrics) / 4)
-    figure, axes = panels(
-        lines, math.ceil(len(metrics) / lines), 0.9 + 0.27 * len(rows), sharey=True, squeeze=False
-    )
+    height = 0.9 + 0.27 * len(rows)
+    figure, axes = panels(*wrap(len(metrics), 4), height, sharey=True, squeeze=False)
     for ax, (metric, part) in zip(axes.flat, metrics, strict=False):
         _dots(ax, part, rows)
         better = part["direction"].iloc[0]
         caption(ax, str(metric) + (f"\n{better} is better" if isinstance(better, str) else ""))
-    for ax in axes.flat[len(metrics) :]:
-        ax.set_visible(False)
+    hide_empty(figure)
     return figure
 
 
