@@ -1,6 +1,5 @@
 """`compare`: heatmaps of one image side by side, each above its scores."""
 
-import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
-from xaikit.core.errors import XaikitError
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import image_size
-from xaikit.evaluation.batch import as_samples, read_batch, working_copy_for
-from xaikit.evaluation.explanation import Explanation, explain_batch
+from xaikit.evaluation.batch import as_samples
+from xaikit.evaluation.explanation import Explanation
+from xaikit.evaluation.plan import make_plan
 from xaikit.evaluation.registry import resolve_all
 from xaikit.evaluation.scoring import score
-from xaikit.figures import WIDTH, caption, draw_heatmap, draw_image, panels
-from xaikit.samples.containers import per_image
+from xaikit.figures import WIDTH, caption, draw_heatmap, draw_image, hide_empty, panels, wrap
 from xaikit.summary import ARROWS, number
 from xaikit.widgets.live import Live, by_label, control
 
@@ -47,19 +45,14 @@ class Comparison(Live):
     def __init__(
         self, models: Any, samples: Any, explainers: Any, metrics: Any, target: Any
     ) -> None:
-        named = models if isinstance(models, Mapping) else {"": models}
         self.samples = samples
-        targets = per_image(target, len(samples), "targets")
-        self.targets = dict(zip(samples.names, targets, strict=True))
-        self.models = {str(name): working_copy_for(model, samples) for name, model in named.items()}
-        methods = resolve_all(explainers, "explainer", samples.names)
+        # A plan needs a metric, while a comparison may do without.
+        self.plan = make_plan(models, samples, explainers, "iou", target=target, controls=False)
         self.metrics = resolve_all(metrics, "metric")
-        if not (self.models and methods):
-            raise XaikitError("Name at least one model and one explainer.")
         self.scores: dict[str, dict[str, float]] = {}
         self._view = lru_cache(256)(self._compute_view)
 
-        self.offered = by_label(methods)
+        self.offered = by_label(self.plan.explainers)
         controls = {"image": control("image", samples.names)}
         if isinstance(models, Mapping):
             controls["explainer"] = control("explainer", list(self.offered))
@@ -71,23 +64,22 @@ class Comparison(Live):
 
     @standard_modes()
     def _compute_view(self, image: str, explainer: str | None) -> tuple[Image.Image, dict]:
-        methods = [*self.offered.values()] if explainer is None else [self.offered[explainer]]
-        models = list(self.models.values())
-        batch = read_batch(self.samples[image], models, self.targets[image], methods)
-        found = [e for model in models for e in explain_batch(batch, model, methods, models[0])]
-        shown = dict(zip(self.offered if explainer is None else self.models, found, strict=True))
-        scores = {
-            title: {metric.name: float(score(explanation, metric)) for metric in self.metrics}
-            for title, explanation in shown.items()
-        }
+        methods = self.plan.explainers if explainer is None else [self.offered[explainer]]
+        titles = self.offered if explainer is None else self.plan.models
+        batch = self.plan.read(self.samples[image])
+        found = [e for model in self.plan.models for e in self.plan.explain(batch, model, methods)]
+        shown = dict(zip(titles, found, strict=True))
+        scores = {}
+        for title, explanation in shown.items():
+            scores[title] = {m.name: float(score(explanation, m)) for m in self.metrics}
         return self._picture(shown, scores), scores
 
     def _picture(self, shown: dict[str, Explanation], scores: dict) -> Image.Image:
         """Each row starts with the photo, above the names of the metrics."""
         first = next(iter(shown.values()))
         height, width = image_size(first.images)
-        rows = math.ceil(len(shown) / PER_ROW)
-        columns = math.ceil(len(shown) / rows) + 1
+        rows, columns = wrap(len(shown), PER_ROW)
+        columns += 1
         side, text = min(2.7, WIDTH / columns), 0.45 + 0.22 * len(self.metrics)
         figure, axes = panels(
             rows, columns, side * height / width + text, side * columns, squeeze=False
@@ -101,6 +93,5 @@ class Comparison(Live):
             draw_heatmap(ax, explanation.heatmap()[0], explanation.masks[0])
             caption(ax, title, 20)
             ax.set_xlabel("\n".join(map(number, scores[title].values())), fontsize=12, weight=700)
-        for ax in figure.axes:
-            ax.set_visible(bool(ax.images))
+        hide_empty(figure)
         return figure.picture()

@@ -1,6 +1,5 @@
 """`workbench`: your own photos and boxes, their explanations, and the images behind a score."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from xaikit.summary import number
 from xaikit.widgets.compare import compare
 from xaikit.widgets.editor import Editor
 from xaikit.widgets.explore import explore
-from xaikit.widgets.live import STYLE, Live, control, error_note
+from xaikit.widgets.live import BUSY, STYLE, Live, control, error_note
 
 SHOWN = 5  # images at one end of a ranking
 
@@ -72,13 +71,12 @@ class Workbench(widgets.Tab):
             return
         page, samples = self.children[tab], self.samples
         samples = samples[sorted(range(len(samples)), key=lambda i: samples.names[i] != name)]
-        views: dict[int, Callable] = {
-            1: lambda: explore(self.model, samples),
-            2: lambda: compare(self.model, samples, self.explainers, target=self.target),
-        }
-        page.children = [widgets.HTML(f'{STYLE}<div class="xk-note xk-busy">Working…</div>')]
+        page.children = [widgets.HTML(STYLE + BUSY)]
         try:
-            page.children = [views[tab]()]
+            if tab == 1:
+                page.children = [explore(self.model, samples)]
+            else:
+                page.children = [compare(self.model, samples, self.explainers, target=self.target)]
             self._built[tab] = (name, self.editor.version)
         except Exception as error:  # Jupyter would hide it in its log
             note = error_note(error, style="position: static")
@@ -104,17 +102,17 @@ class Extremes(Live):
         target = None if settings["target"] == "label" else settings["target"]
         options = {"target": target, "sign": settings["sign"]}
         self.plan = make_plan(model, samples, explainers, "iou", **options)
-        (ours,), (theirs,) = self.plan.settings()["models"].values(), settings["models"].values()
-        here, there = ours["explainers"], theirs["explainers"]
-        alike = [e for e in self.plan.explainers if there.get(e.name) == here[e.name]]
-        self.methods = {method.name: method for method in alike}
-        if others := [name for name in there if name not in self.methods]:
-            raise XaikitError(f"Give the workbench {others[0]} too, with the settings as scored.")
+        (ours,) = self.plan.settings()["models"].values()
+        (scored,) = settings["models"].values()
+        for name, used in scored["explainers"].items():
+            if ours["explainers"].get(name) != used:
+                raise XaikitError(f"Give the workbench {name} too, with the settings as scored.")
+        self.methods = {method.name: method for method in self.plan.explainers}
         self.samples, self.directions = samples, settings["directions"]
         self.scores = pd.DataFrame(dict(scores.items()))  # pandas would copy attrs at every step
         self._view = lru_cache(64)(self._compute_view)
         controls = {
-            "explainer": control("explainer", list(there)),
+            "explainer": control("explainer", list(scored["explainers"])),
             "metric": control("metric", list(self.directions)),
             "end": control("show", ["worst", "best"]),
         }
