@@ -4,19 +4,10 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from PIL import Image, ImageColor, ImageDraw
+from scipy.ndimage import binary_erosion
 from torch import Tensor
 
-from xaikit.figures import (
-    BLUE,
-    GREEN,
-    INK,
-    ORANGE,
-    RED,
-    caption,
-    draw_heatmap,
-    draw_image,
-    panels,
-)
+from xaikit.figures import BLUE, GREEN, INK, ORANGE, RED, caption, draw_heatmap, draw_image, panels
 from xaikit.metrics.localization import iob, ior, iou
 
 CURVES = {"IoU": (iou, BLUE, "-"), "IoB": (iob, GREEN, "--"), "IoR": (ior, RED, ":")}
@@ -55,8 +46,7 @@ class Board:
         """The panels, with the region tinted and outlined, and the threshold marked."""
         region = self.heat > threshold
         pixels = np.where(region[..., None], self.tinted, self.pixels)
-        padded = np.pad(region, 2, mode="edge")
-        core = padded[4:, 2:-2] & padded[:-4, 2:-2] & padded[2:-2, 4:] & padded[2:-2, :-4]
+        core = binary_erosion(region, iterations=2, border_value=1)
         pixels[region & ~core] = ImageColor.getrgb("#FFD23F")
         picture = self.base.copy()
         picture.paste(Image.fromarray(pixels), self.photo)
