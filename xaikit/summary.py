@@ -97,13 +97,15 @@ def summarize(scores: pd.DataFrame) -> Summary:
             best = means.idxmax() if better and len(means) else None
             for explainer, values in part.groupby("explainer", sort=False)["value"]:
                 known = table[explainer].dropna().to_numpy(float)
-                control, p, verdict = None, math.nan, "control" if explainer in controls else ""
-                if best is not None and not verdict:
-                    gain, p = paired_test(gains[explainer], gains[best])
-                    verdict = "unclear" if not p < LEVEL else "better" if gain > 0 else "worse"
-                    control = best
                 counts = (len(known), len(values) - len(known))
-                comparison = (better, control, p, verdict)
+                if explainer in controls:
+                    comparison = (better, None, math.nan, "control")
+                elif best is None:
+                    comparison = (better, None, math.nan, "")
+                else:
+                    gain, p = paired_test(gains[explainer], gains[best])
+                    verdict = "better" if gain > 0 else "worse"
+                    comparison = (better, best, p, verdict if p < LEVEL else "unclear")
                 rows.append((model, metric, explainer, *interval(known), *counts, *comparison))
     return Summary(rows, columns=KEYS + FIELDS)
 
@@ -119,9 +121,11 @@ def interval(values: Any) -> tuple[float, float, float]:
     """The mean, and the ends of its 95% percentile bootstrap interval."""
     values = np.asarray(values, float)
     if len(values) < 2:
-        return float(values[0]) if len(values) else math.nan, math.nan, math.nan
+        mean = float(values[0]) if len(values) else math.nan
+        return mean, math.nan, math.nan
     result = stats.bootstrap((values,), np.mean, method="percentile", **_resampling(values))
-    return float(values.mean()), *map(float, result.confidence_interval)  # type: ignore[return-value]
+    low, high = result.confidence_interval
+    return float(values.mean()), float(low), float(high)
 
 
 def paired_test(a: Any, b: Any) -> tuple[float, float]:
