@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import xaikit as xk
-from xaikit.samples.containers import Box
+from xaikit.samples.containers import Box, Sample
 from xaikit.samples.formats import coco, common
 from xaikit.samples.formats.table import read_table
 
@@ -218,7 +218,7 @@ CLEAN = HEADER + ROW
 )
 def test_a_table_survives_spreadsheets(tmp_path, data):
     (path := tmp_path / "boxes.csv").write_bytes(data)
-    entry = common.Entry((Box(5, 2, 15.5, 1600, "tiger cat"),), "tiger cat")
+    entry = Sample(path, "tiger cat", (Box(5, 2, 15.5, 1600, "tiger cat"),))
     assert read_table(path)[0] == {"café.jpg": entry}
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +16,6 @@ from xaikit.core.errors import Remedy, XaikitError, printable, unknown
 from xaikit.samples.containers import Label, Sample, Samples
 from xaikit.samples.formats import datasets, voc, yolo
 from xaikit.samples.formats.coco import read_coco
-from xaikit.samples.formats.common import Entry
 from xaikit.samples.formats.masks import read_mask
 from xaikit.samples.formats.matching import files_in, match, names_for, split
 from xaikit.samples.formats.table import read_table
@@ -24,6 +23,9 @@ from xaikit.samples.images import SUFFIXES, photo_size
 
 CHECKED = 100  # so many images are compared with their annotations at once, the rest when read
 MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|trimap)$", re.IGNORECASE)
+
+# What the annotations say of one image, or the function that reads it from its own file.
+Annotated = Sample | Callable[[], Sample]
 
 
 def load_samples(
@@ -44,7 +46,8 @@ def load_samples(
     classes: the names of numbered labels and mask values: a list, a dict, a file, or "voc".
     boxes: use COCO's boxes, even where it has masks.
     """
-    labels = Labels({str(key): x for key, x in (label_map or {}).items()}, _class_names(classes))
+    mapping = {str(old): new for old, new in (label_map or {}).items()}
+    labels = Labels(mapping, _class_names(classes) or None)
     if images is None:
         return _bundled(annotations, labels)
     if isinstance(images, str | os.PathLike | Image.Image):
@@ -74,13 +77,13 @@ class Labels:
     """From the labels in the files to those that the model is asked for."""
 
     mapping: dict[str, Label]
-    names: dict[int, str] = field(default_factory=dict)
-    private: bool = False  # the files number their classes in their own way, not the model's
+    names: dict[int, str] | None  # of numbered labels; None if they are the model's own indices
 
     def name(self, label: Label) -> Label:
-        if label is None or str(label) in self.mapping or not str(label).isdecimal():
+        text = str(label)
+        if self.names is None or text in self.mapping or not text.isdecimal():
             return label
-        return self.names.get(int(label), f"class {label}" if self.private or self.names else label)
+        return self.names.get(int(text), f"class {label}")
 
     def apply(self, sample: Sample) -> Sample:
         """The sample relabelled. Among several classes, one that `mapping` mentions comes first."""
@@ -96,82 +99,62 @@ def _fetch_item(dataset: Any, labels: Labels, index: int) -> Sample:
     return labels.apply(datasets.read_item(dataset, index))
 
 
-def _fetch_file(read: Callable, labels: Labels, key: tuple[str, Label, Any]) -> Sample:
-    """`key` is the image's path, its folder's label, and its Entry, annotation file or fault."""
-    path, label, entry = key
-    if isinstance(entry, XaikitError):
-        return Sample(Path(path), fault=str(entry))
+def _fetch_file(labels: Labels, key: tuple[Path, Label, Annotated]) -> Sample:
+    photo, folder_label, annotated = key
     try:
-        entry = entry if isinstance(entry, Entry) else read(entry)
+        sample = annotated() if callable(annotated) else annotated
     except XaikitError as error:
-        return Sample(Path(path), fault=str(error))
-    return labels.apply(Sample(Path(path), entry.label or label, entry.objects, entry.size))
+        return Sample(photo, fault=str(error))
+    return labels.apply(replace(sample, source=photo, label=sample.label or folder_label))
 
 
 def _bundled(annotations: Any, labels: Labels) -> Samples:
     if annotations not in (None, "boxes", "masks"):
         raise XaikitError('Give the images too. The bundled photos have "boxes" and "masks".')
-    data, items = Path(str(files("xaikit.data"))), {}
-    for file, entry in read_table(data / "boxes.csv")[0].items():
-        photo, objects = data / "photos" / file, entry.objects
+    data = Path(str(files("xaikit.data")))
+    items = {}
+    for file, sample in read_table(data / "boxes.csv")[0].items():
+        photo, objects = data / "photos" / file, sample.objects
         if annotations == "masks":
             if not (mask := data / "masks" / f"{photo.stem}.png").exists():
                 continue
             pixels: Any = read_mask(mask).objects[0]
-            objects = (replace(pixels, label=entry.label),)
-        items[photo.stem] = labels.apply(Sample(photo, entry.label, objects))
+            objects = (replace(pixels, label=sample.label),)
+        items[photo.stem] = labels.apply(Sample(photo, sample.label, objects))
     return Samples.of(items)
 
 
 def _from_files(places: list[Path], annotations: Any, labels: Labels, boxes: bool) -> Samples:
     source = None if annotations is None else _existing(annotations)
-    found = _find_images(places, source)
-    entries: dict[str, Any] = {}
-    read: Callable = read_mask
-    whole_set = True  # whether the annotations may well cover many more images than these
-    if source is None:
-        pass
-    elif (suffix := source.suffix.lower()) == ".json" and source.is_file():
-        entries = read_coco(source, boxes)
-    elif suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise XaikitError(f"{source.name} is a spreadsheet's own file. Save the sheet as CSV.")
-    elif (
-        source.is_dir() or suffix in (".xml", ".yaml", ".yml", *SUFFIXES) or _is_yolo(source, found)
-    ):
-        entries, read = _file_per_image(source, list(found), labels)
-    else:
-        entries, whole_set = read_table(source)
-
-    paths = list(found)
-    matched = match(entries, paths)
+    folder_labels = _find_images(places, source)
+    photos = list(folder_labels)
+    entries, gives_labels, is_data_set = _read_annotations(source, photos, labels, boxes)
+    matched = match(entries, photos)
     if source and not matched:
         example = f"such as {next(iter(entries))!r}" if entries else "of which there are none"
         raise XaikitError(
             f"None of the annotations in {source}, {example}, is for one of the images, such as "
-            f"{paths[0].name!r}. They are matched by file name."
+            f"{photos[0].name!r}. They are matched by file name."
         )
-    said = [entries[matched[path]] if path in matched else Entry() for path in paths]
-    labelled = labels.private or read is voc.read_voc
-    labelled |= any(
-        x.label or x.objects and x.objects[0].label for x in said if isinstance(x, Entry)
-    )
-    names = names_for(paths)
-    keys = [(str(p), None if labelled else found[p], x) for p, x in zip(paths, said, strict=True)]
+    keys = {}
+    for name, photo in zip(names_for(photos), photos, strict=True):
+        annotated = entries[matched[photo]] if photo in matched else Sample(photo)
+        keys[name] = (photo, None if gives_labels else folder_labels[photo], annotated)
 
-    # An image that a folder lacks is still counted, unless the folder is a sample of a data set.
-    used, taken = set(matched.values()), set(names)
+    # An image that a folder lacks is still counted, unless the folder is a subset of a data set.
+    used = set(matched.values())
     absent = [reference for reference in entries if reference not in used]
-    if any(x.is_dir() for x in places) and not (whole_set and len(absent) > len(matched)):
+    is_subset = is_data_set and len(absent) > len(matched)
+    if any(place.is_dir() for place in places) and not is_subset:
         for reference in absent:
             stem = split(reference)[1]
-            names.append(f"{reference} (missing)" if stem in taken else stem)
-            taken.add(stem)
-            fault = XaikitError(f"The image {reference} is annotated, but not in {places[0]}.")
-            keys.append((str(places[0] / stem), None, fault))
-    samples = Samples.lazy(
-        list(map(printable, names)), partial(_fetch_file, read, labels), keys=keys
-    )
-    _warn_early(samples, [*range(min(CHECKED, len(paths))), *range(len(paths), len(keys))])
+            name = f"{reference} (missing)" if stem in keys else stem
+            fault = f"The image {reference} is annotated, but not in {places[0]}."
+            photo = places[0] / stem
+            keys[name] = (photo, None, Sample(photo, fault=fault))
+    names = [printable(name) for name in keys]
+    samples = Samples.lazy(names, partial(_fetch_file, labels), keys=list(keys.values()))
+    _warn_early(samples, [*range(min(CHECKED, len(photos))), *range(len(photos), len(keys))])
     return samples
 
 
@@ -197,14 +180,30 @@ def _find_images(places: list[Path], source: Path | None) -> dict[Path, Label]:
     return found
 
 
-def _is_yolo(source: Path, images: Mapping[Path, Label]) -> bool:
-    return source.suffix == ".txt" and any(source.stem == path.stem for path in images)
+def _read_annotations(
+    source: Path | None, images: list[Path], labels: Labels, boxes: bool
+) -> tuple[Mapping[str, Annotated], bool, bool]:
+    """The annotations by image, whether they give labels, and whether they are a data set's."""
+    if source is None:
+        return {}, False, False
+    suffix = source.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise XaikitError(f"{source.name} is a spreadsheet's own file. Save the sheet as CSV.")
+    if suffix == ".json" and source.is_file():
+        entries = read_coco(source, boxes)
+        return entries, any(sample.objects for sample in entries.values()), True
+    is_yolo = source.suffix == ".txt" and any(source.stem == path.stem for path in images)
+    if source.is_dir() or is_yolo or suffix in (".xml", ".yaml", ".yml", *SUFFIXES):
+        readers, gives_labels = _file_per_image(source, images, labels)
+        return readers, gives_labels, True
+    entries, is_imagenet = read_table(source)
+    return entries, any(sample.label for sample in entries.values()), is_imagenet
 
 
-def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[dict, Callable]:
-    """The annotation files, by the name of the image that each is for, and their reader."""
+def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[dict, bool]:
+    """A reader for each annotation file, by its image's name, and whether they give labels."""
     if source.suffix.lower() in (".yaml", ".yml") and source.is_file():
-        labels.names = labels.names or yolo.read_names(source)
+        labels.names = labels.names or yolo.read_names(source) or None
         folder = Path(os.path.commonpath([path.parent for path in images])).as_posix()
         source = _existing(re.sub(r"(.*/)images(?=/|$)", r"\1labels", folder))  # as YOLO does
     kinds: dict[str, dict[str, Path]] = {}
@@ -224,11 +223,13 @@ def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[d
             f"{source} holds {' and '.join(fitting)} files. Give a folder of one kind."
         )
     kind = next(iter(fitting or kinds), "mask")
-    labels.private = kind == "YOLO" or kind == "mask" and bool(labels.names)
-    if kind == "YOLO" and not labels.names:
+    if kind == "YOLO" and not labels.names:  # its numbers are never the model's, even unnamed
         labels.names = yolo.find_names(source if source.is_dir() else source.parent)
+    by_class = bool(labels.names)
     readers: dict[str, Callable] = {"VOC": voc.read_voc, "YOLO": yolo.read_yolo}
-    return kinds.get(kind, {}), readers.get(kind, partial(read_mask, by_class=labels.private))
+    read = readers.get(kind, partial(read_mask, by_class=by_class))
+    entries = {reference: partial(read, path) for reference, path in kinds.get(kind, {}).items()}
+    return entries, kind != "mask" or by_class
 
 
 def _warn_early(samples: Samples, positions: list[int]) -> None:

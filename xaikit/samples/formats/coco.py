@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from xaikit.core.errors import Remedy, UnreadableSample, XaikitError
-from xaikit.samples.containers import Annotation, Box, Label
-from xaikit.samples.formats.common import Entry, largest_first, read_bytes, reading
+from xaikit.samples.containers import Annotation, Box, Label, Sample
+from xaikit.samples.formats.common import largest_first, read_bytes, reading
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Segmentation:
             raise UnreadableSample(f"Cannot draw the mask of {self.label}: {error}") from error
 
 
-def read_coco(path: Path, boxes: bool) -> dict[str, Entry]:
+def read_coco(path: Path, boxes: bool) -> dict[str, Sample]:
     """What is said of each image. An object's box stands in where it has no segmentation."""
     with reading(path, "a COCO file with images, annotations and categories"):
         data = json.loads(read_bytes(path))
@@ -62,7 +62,7 @@ def read_coco(path: Path, boxes: bool) -> dict[str, Entry]:
         for image in data["images"]:
             size = int(image.get("width") or 0), int(image.get("height") or 0)
             objects = largest_first(found.pop(image["id"], []))
-            entries[image["file_name"]] = Entry(objects, size=size if all(size) else None)
+            entries[image["file_name"]] = Sample(path, None, objects, size if all(size) else None)
         if found or len(entries) < len(data["images"]):
             raise ValueError("an annotation's image_id is not among the images, or one is twice.")
         return entries

@@ -16,15 +16,6 @@ MAX_BYTES = 1_000_000_000  # COCO's largest instances file has about half as man
 MAX_BYTES_PER_IMAGE = 20_000_000
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """What is said of one image. Its first object gives the label, unless `label` does."""
-
-    objects: tuple[Annotation, ...] = ()
-    label: Label = None
-    size: tuple[int, int] | None = None
-
-
 @dataclass(frozen=True)
 class Fractions:
     """x, y, x, y, ... as fractions of the photo: two corners of a box, or those of a polygon."""

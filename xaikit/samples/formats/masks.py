@@ -5,21 +5,21 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from xaikit.samples.containers import Pixels
-from xaikit.samples.formats.common import Entry, largest_first
+from xaikit.samples.containers import Pixels, Sample
+from xaikit.samples.formats.common import largest_first
 from xaikit.samples.images import opened
 
 VOID = 255
 
 
-def read_mask(path: Path, by_class: bool = False) -> Entry:
+def read_mask(path: Path, by_class: bool = False) -> Sample:
     """One object without a label or, `by_class`, an object for each value but 0 and the void."""
     with opened(path) as picture:
         values = _values(ImageOps.exif_transpose(picture), by_class)
     present = np.unique(values).tolist()
     if by_class:
-        masks = {value: values == value for value in present if value not in (0, VOID)}
-        return Entry(largest_first((m.sum(), Pixels(m, value)) for value, m in masks.items()))
+        objects = [Pixels(values == value, value) for value in present if value not in (0, VOID)]
+        return Sample(path, objects=largest_first((item.mask.sum(), item) for item in objects))
     if 0 not in present and present[-1] <= 3:  # a trimap: 1 object, 2 background, 3 border
         mask = values == 1
     elif (present[-1] >= 250 or len(present) > 15) and any(v >= 100 for v in present[:-1]):
@@ -28,7 +28,7 @@ def read_mask(path: Path, by_class: bool = False) -> Entry:
         mask = (values != 0) & (values != VOID)
     else:
         mask = values != 0
-    return Entry((Pixels(mask),))
+    return Sample(path, objects=(Pixels(mask),))
 
 
 def _values(picture: Image.Image, by_class: bool) -> np.ndarray:

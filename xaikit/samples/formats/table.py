@@ -11,8 +11,8 @@ from itertools import islice, product
 from pathlib import Path
 
 from xaikit.core.errors import XaikitError
-from xaikit.samples.containers import Box
-from xaikit.samples.formats.common import Entry, Fractions, read_text
+from xaikit.samples.containers import Box, Sample
+from xaikit.samples.formats.common import Fractions, read_text
 
 # Headings count without case, spaces or punctuation. Of two for one column, the earlier wins.
 HEADINGS = {
@@ -39,7 +39,7 @@ ASIDE = re.compile(r"# .*|```|(grand )?total:?", re.IGNORECASE)  # rows that are
 EXPECTED = "Its columns should be image, label, xmin, ymin, xmax, ymax; label or box may be absent."
 
 
-def read_table(path: Path) -> tuple[dict[str, Entry], bool]:
+def read_table(path: Path) -> tuple[dict[str, Sample], bool]:
     """What is said of each image, and whether this is ImageNet's table."""
     text = io.StringIO(read_text(path), newline=None)
     start, delimiter, header = _find_header(text, path)
@@ -72,7 +72,8 @@ def read_table(path: Path) -> tuple[dict[str, Entry], bool]:
             for label, edges in objects
             if edges
         ]
-        entries[image] = Entry(tuple(boxes), next((x for x, _ in objects if x), None))
+        first_label = next((label for label, _ in objects if label), None)
+        entries[image] = Sample(path, first_label, tuple(boxes))
     return entries, "imagenet" in columns
 
 
@@ -115,7 +116,7 @@ def _layout(header: list[str], columns: dict[str, int], path: Path) -> tuple[str
     if others and not (layout and "label" in columns):
         lacking = "label" if layout else "box"
         note = f"{path} gives no {lacking}, and these columns are not read: {', '.join(others)}."
-        warnings.warn(f"{note} {EXPECTED}", stacklevel=5)
+        warnings.warn(f"{note} {EXPECTED}", stacklevel=6)
     return layout
 
 

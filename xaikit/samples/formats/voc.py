@@ -3,14 +3,8 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from xaikit.samples.containers import Box
-from xaikit.samples.formats.common import (
-    MAX_BYTES_PER_IMAGE,
-    Entry,
-    largest_first,
-    read_bytes,
-    reading,
-)
+from xaikit.samples.containers import Box, Sample
+from xaikit.samples.formats.common import MAX_BYTES_PER_IMAGE, largest_first, read_bytes, reading
 
 CLASSES = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse "
@@ -19,7 +13,7 @@ CLASSES = (
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(path: Path) -> Entry:
+def read_voc(path: Path) -> Sample:
     with reading(path, "Pascal VOC"):
         root = ElementTree.fromstring(read_bytes(path, MAX_BYTES_PER_IMAGE))
         if root.tag != "annotation":
@@ -32,4 +26,5 @@ def read_voc(path: Path) -> Entry:
             box = Box(left - 1, top - 1, right, bottom, item.findtext("name", "").strip() or None)
             boxes.append(((right - box.left) * (bottom - box.top), box))
         width, height = (int(float(root.findtext(f"size/{x}") or 0)) for x in ("width", "height"))
-        return Entry(largest_first(boxes), size=(width, height) if width and height else None)
+        size = (width, height) if width and height else None
+        return Sample(path, objects=largest_first(boxes), size=size)

@@ -7,9 +7,9 @@ import numpy as np
 import yaml
 
 from xaikit.core.errors import XaikitError
+from xaikit.samples.containers import Sample
 from xaikit.samples.formats.common import (
     MAX_BYTES_PER_IMAGE,
-    Entry,
     Fractions,
     largest_first,
     read_text,
@@ -17,7 +17,7 @@ from xaikit.samples.formats.common import (
 )
 
 
-def read_yolo(path: Path) -> Entry:
+def read_yolo(path: Path) -> Sample:
     """Each line is a class number, then a box's centre and size, or a polygon's corners."""
     objects = []
     with reading(path, "YOLO labels"):
@@ -34,7 +34,7 @@ def read_yolo(path: Path) -> Entry:
             else:
                 raise ValueError(f"line {number} is neither a box nor a polygon.")
             objects.append((area, Fractions(tuple(values), int(label))))
-    return Entry(largest_first(objects))
+    return Sample(path, objects=largest_first(objects))
 
 
 def read_names(path: Path) -> dict[int, str]:
@@ -61,7 +61,7 @@ def find_names(folder: Path) -> dict[int, str]:
         if any(names != options[0] for names in options):
             note = f"{' and '.join(found)} in {place} number the classes differently."
             advice = "Give the right file as `classes`, or on the command line as --data-classes."
-            warnings.warn(f"{note} {advice}", stacklevel=5)
+            warnings.warn(f"{note} {advice}", stacklevel=6)
             break
         if options:
             return options[0]
