@@ -63,16 +63,19 @@ def _texture(rng: np.random.Generator) -> np.ndarray:
 
 def _colour(rng: np.random.Generator, ground: np.ndarray) -> np.ndarray:
     """A colour that stands out from the background."""
-    while np.linalg.norm((colour := rng.uniform(0.05, 0.95, 3)) - ground) < 0.45:
-        pass
-    return colour
+    while True:
+        colour = rng.uniform(0.05, 0.95, 3)
+        if np.linalg.norm(colour - ground) >= 0.45:
+            return colour
 
 
 def _outline(rng: np.random.Generator, shape: str) -> np.ndarray:
     """The shape's pixels, at a random place, size and angle, clear of the tag."""
     radius, angle = rng.uniform(9, 14), rng.uniform(0, 2 * np.pi)
-    while np.hypot(*(centre := rng.uniform(radius + 1, SIDE - radius - 2, 2)) - 9) < radius + 1:
-        pass
+    while True:
+        centre = rng.uniform(radius + 1, SIDE - radius - 2, 2)
+        if np.hypot(*(centre - 9)) >= radius + 1:  # (9, 9) is the tag's inner corner
+            break
     y, x = (np.mgrid[:SIDE, :SIDE] - centre[:, None, None]) / radius
     u, v = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
     long, short = np.maximum(abs(u), abs(v)), np.minimum(abs(u), abs(v))

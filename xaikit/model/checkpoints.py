@@ -57,12 +57,12 @@ def open_model(spec: str, weights: Path | None = None, **options: Any) -> Model:
     """A model by name, or from a function that builds it. `options` are `wrap_model`'s."""
     options = {key: value for key, value in options.items() if value is not None}
     if is_code(spec):
-        build, known = find_code(spec), {"name": spec.rpartition(":")[2]}
+        build = find_code(spec)
+        options.setdefault("name", spec.rpartition(":")[2])
         if getattr(build, "__module__", "").startswith("torchvision.models"):
             if weights is None:
                 raise XaikitError(f"{spec} builds an untrained network. Give its --weights.")
             options = IMAGENET | options
-        options = known | options
     elif Path(spec).is_file():
         raise XaikitError(
             f"{spec} is a file. Give --model an architecture's name or file.py:function, "
@@ -79,8 +79,8 @@ def open_model(spec: str, weights: Path | None = None, **options: Any) -> Model:
 
     model = _build(spec, build)
     if weights is not None:
-        checkpoint = _read(weights)
-        state, own = _select(checkpoint, model.net, weights), model.net.state_dict()
+        state = _select(_read(weights), model.net, weights)
+        own = model.net.state_dict()
         other = [key for key in own if key in state and state[key].shape[:1] != own[key].shape[:1]]
         if other and list(own)[-1] in other and _takes_classes(build):  # a fine-tuned last layer
             model = _build(spec, partial(build, num_classes=len(state[other[-1]])))
@@ -116,12 +116,9 @@ def _read(file: Path) -> Any:
         with torch.serialization.safe_globals(HARMLESS):
             return torch.load(file, "cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise nearly anything
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        cause = (
-            f"it holds a pickled {found[1]}, which could run code"
-            if found
-            else "it is damaged, or holds something else"
-        )
+        cause = "it is damaged, or holds something else"
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            cause = f"it holds a pickled {found[1]}, which could run code"
         raise XaikitError(
             f"Cannot load weights from {file}: {cause}. Save the weights alone, with "
             "torch.save(model.state_dict(), file) or as safetensors."

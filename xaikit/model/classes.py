@@ -42,11 +42,13 @@ class Classes:
     @cached_property
     def _indices(self) -> dict[str, list[int]]:
         """A full name wins over a first name, and that over a synonym."""
-        full, first, synonyms = (defaultdict(list) for _ in range(3))  # type: ignore[var-annotated]
+        full, first, synonyms = defaultdict(list), defaultdict(list), defaultdict(list)
         for index, name in enumerate(self.names or []):
             full[_plain(name)].append(index)
-            for position, part in enumerate(name.split(",")):
-                (synonyms if position else first)[_plain(part)].append(index)
+            first_name, *others = name.split(",")
+            first[_plain(first_name)].append(index)
+            for other in others:
+                synonyms[_plain(other)].append(index)
         for index, (synset, names) in enumerate(imagenet_classes() if self.count == 1000 else []):
             if self.name(index) == names.split(",")[0]:
                 full[synset] = [index]

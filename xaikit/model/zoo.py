@@ -22,18 +22,17 @@ def load_model(name: str = "shapes", **options: Any) -> Model:
     A name without a tag, such as "resnet18", means the `tv_in1k` weights where timm has them.
     """
     net: nn.Module
-    known: dict[str, Any] = {}
+    known: dict[str, Any] = {"name": name}
     with global_seed(0):  # building a network draws random weights
         if name in BUNDLED:
             net = shapes_network()
             net.load_state_dict(load((files("xaikit.data") / f"{name}.safetensors").read_bytes()))
-            known = {"mean": 0.5, "std": 0.25, "classes": CLASSES, "size": SIDE}
+            known |= {"mean": 0.5, "std": 0.25, "classes": CLASSES, "size": SIDE}
         else:
             import timm
 
             identifier, weights = download(name)
             net = timm.create_model(identifier, True, pretrained_cfg_overlay={"file": weights})
-    known["name"] = name
     return wrap_model(net.eval(), **(known | options))
 
 

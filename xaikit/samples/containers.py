@@ -102,10 +102,10 @@ class Sample:
         return image, [(item.label, mask) for item, mask in zip(self.objects, masks, strict=True)]
 
     def draw(self, width: int, height: int) -> Iterator[np.ndarray]:
-        if self.size not in (None, (width, height)):
+        if self.size and self.size != (width, height):
             raise UnreadableSample(
-                "It was annotated at {} x {}, ".format(*self.size or ())
-                + f"but upright it is {width} x {height}. Was it resized or turned since?"
+                f"It was annotated at {self.size[0]} x {self.size[1]}, but upright it is "
+                f"{width} x {height}. Was it resized or turned since?"
             )
         return (item.draw(width, height) for item in self.objects)
 
@@ -225,8 +225,10 @@ def _itself(sample: Sample) -> Sample:
 def class_names(classes: Any) -> list[str] | None:
     """Names in the order of their indices, from a list or from a dict either way round."""
     if isinstance(classes, Mapping):
-        by_name = all(isinstance(index, int) for index in classes.values())
-        names = {str(v if by_name else k): k if by_name else v for k, v in classes.items()}
+        if all(isinstance(index, int) for index in classes.values()):
+            names = {str(index): name for name, index in classes.items()}
+        else:
+            names = {str(index): name for index, name in classes.items()}
         if set(names) != set(map(str, range(len(classes)))):
             raise XaikitError("A dict of classes must pair each index from 0 up with one name.")
         classes = [names[str(index)] for index in range(len(names))]
@@ -255,7 +257,10 @@ def per_image(values: Any, count: int, what: str) -> list[Label]:
 
 def checked_masks(masks: Any, expected: Shape) -> Tensor:
     masks = as_tensor(masks)
-    masks = masks[None] if masks.ndim == 2 else masks.squeeze(1) if masks.ndim == 4 else masks
+    if masks.ndim == 2:
+        masks = masks[None]
+    elif masks.ndim == 4:
+        masks = masks.squeeze(1)
     if masks.shape != expected:
         raise XaikitError(f"The masks have shape {tuple(masks.shape)}, not {expected}.")
     if masks.dtype != torch.bool and ((masks != 0) & (masks != masks.max())).any():

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -168,13 +169,14 @@ def _find_images(places: list[Path], source: Path | None) -> dict[Path, Label]:
                 raise XaikitError(f"{place} is no image.", remedy)
             found[place] = None
             continue
-        depth = len(place.parts)
-        inner = source.parts if source and place in source.parents else None
+        inner = source if source and place in source.parents else None
         for path in files_in(place, SUFFIXES):
-            if path.parts[: len(inner or ())] == inner:  # a folder of masks among the photos
-                continue
-            if not (source == place and MASK_ENDING.search(path.stem)):
-                found[path] = path.parts[depth] if len(path.parts) > depth + 1 else None
+            if inner and path.is_relative_to(inner):
+                continue  # a folder of masks among the photos
+            if source == place and MASK_ENDING.search(path.stem):
+                continue  # a mask beside its photo
+            subfolders = path.parts[len(place.parts) : -1]
+            found[path] = subfolders[0] if subfolders else None
     if not found:
         raise XaikitError(f"There are no images in {places[0]}.")
     return found
@@ -206,7 +208,7 @@ def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[d
         labels.names = labels.names or yolo.read_names(source) or None
         folder = Path(os.path.commonpath([path.parent for path in images])).as_posix()
         source = _existing(re.sub(r"(.*/)images(?=/|$)", r"\1labels", folder))  # as YOLO does
-    kinds: dict[str, dict[str, Path]] = {}
+    kinds: dict[str, dict[str, Path]] = defaultdict(dict)
     photos, stems = set(images), {path.stem for path in images}
     for path in files_in(source, (".xml", ".txt", *SUFFIXES)) if source.is_dir() else [source]:
         kind = {".xml": "VOC", ".txt": "YOLO"}.get(path.suffix.lower(), "mask")
@@ -215,8 +217,9 @@ def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[d
         stem = path.stem if path.stem in stems else MASK_ENDING.sub("", path.stem)
         name = stem if source.is_dir() or len(images) > 1 else images[0].stem
         reference = (path.parent / name).relative_to(source.parent).as_posix()
-        if (other := kinds.setdefault(kind, {}).setdefault(reference, path)) != path:
+        if other := kinds[kind].get(reference):
             raise XaikitError(f"Both {other} and {path} annotate {name}. Remove one.")
+        kinds[kind][reference] = path
     fitting = [kind for kind in kinds if len(kinds) == 1 or match(kinds[kind], images)]
     if len(fitting) > 1:
         raise XaikitError(
@@ -228,7 +231,7 @@ def _file_per_image(source: Path, images: list[Path], labels: Labels) -> tuple[d
     by_class = bool(labels.names)
     readers: dict[str, Callable] = {"VOC": voc.read_voc, "YOLO": yolo.read_yolo}
     read = readers.get(kind, partial(read_mask, by_class=by_class))
-    entries = {reference: partial(read, path) for reference, path in kinds.get(kind, {}).items()}
+    entries = {reference: partial(read, path) for reference, path in kinds[kind].items()}
     return entries, kind != "mask" or by_class
 
 

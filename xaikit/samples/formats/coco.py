@@ -48,16 +48,19 @@ def read_coco(path: Path, boxes: bool) -> dict[str, Sample]:
         can_draw = find_spec("pycocotools") is not None
         found: dict[int, list[tuple[float, Annotation]]] = defaultdict(list)
         for item in data["annotations"]:
-            label, shape = names[item["category_id"]], None if boxes else item.get("segmentation")
+            label = names[item["category_id"]]
+            shape = None if boxes else item.get("segmentation")
             if isinstance(shape, list):
                 shape = [polygon for polygon in shape if len(polygon) >= 6]
             if shape and not can_draw:
                 remedy = Remedy("Or use the boxes", "load_samples", "boxes", True)
                 raise XaikitError("COCO's masks need pycocotools: pip install pycocotools.", remedy)
-            x, y, w, h = map(float, item.get("bbox") or [0] * 4 if shape else item["bbox"])
-            drawn = Segmentation(json.dumps(shape), label) if shape else None
-            area = item.get("area") or w * h
-            found[item["image_id"]].append((area, drawn or Box(x, y, x + w, y + h, label)))
+            if shape and not item.get("bbox"):  # a mask needs no box
+                item["bbox"] = [0, 0, 0, 0]
+            x, y, w, h = map(float, item["bbox"])
+            box = Box(x, y, x + w, y + h, label)
+            drawn = Segmentation(json.dumps(shape), label) if shape else box
+            found[item["image_id"]].append((item.get("area") or w * h, drawn))
         entries = {}
         for image in data["images"]:
             size = int(image.get("width") or 0), int(image.get("height") or 0)

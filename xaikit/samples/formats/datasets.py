@@ -1,7 +1,6 @@
 """A torch Dataset, whose items are image, (image, label), (image, label, mask) or such a dict."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,13 @@ def describe(dataset: Any) -> tuple[list[str], list[str] | None]:
         names = [names[index] for index in dataset.indices]
         has_repeats = len(set(names)) < len(names)
         return list(map(str, range(len(names)))) if has_repeats else names, classes
-    # A target_transform may renumber the classes, and then their names no longer hold.
-    classes = (
-        None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    )
     if hasattr(dataset, "imgs") and hasattr(dataset, "class_to_idx"):  # an ImageFolder
         names = names_for([Path(path).absolute() for path, _ in dataset.imgs])
     else:
         names = list(map(str, range(len(dataset))))
-    if not isinstance(classes, list | tuple):
+    classes = getattr(dataset, "classes", None)
+    # A target_transform may renumber the classes, and then their names no longer hold.
+    if getattr(dataset, "target_transform", None) or not isinstance(classes, list | tuple):
         return names, None
     return names, [", ".join(x) if isinstance(x, tuple) else str(x) for x in classes]
 
@@ -44,14 +41,15 @@ def read_item(dataset: Any, index: int) -> Sample:
         if "image" not in item:
             raise XaikitError(f"The dataset's items have no key 'image', only {list(item)}.")
         item = [item.get(key) for key in ("image", "label", "mask")]
-    image, label, mask = [*(item if isinstance(item, tuple | list) else [item]), None, None][:3]
+    parts = item if isinstance(item, tuple | list) else [item]
+    image, label, mask = [*parts, None, None][:3]
     if getattr(label, "ndim", 0) > 1 or isinstance(label, Image.Image):
         label, mask = mask, label
     if not isinstance(image, Image.Image):
         image = as_inputs(as_tensor(image)[None])[0]
-    sample = Sample(image, per_image(label, 1, "labels")[0])
+    label = per_image(label, 1, "labels")[0]
     if mask is None or isinstance(mask, str | Path):  # some datasets add the file's name
-        return sample
+        return Sample(image, label)
     size = image.size[::-1] if isinstance(image, Image.Image) else image.shape[1:]
     pixels = checked_masks(mask, (1, *size))[0].numpy()
-    return replace(sample, objects=(Pixels(pixels),))
+    return Sample(image, label, (Pixels(pixels),))

@@ -39,8 +39,9 @@ def names_for(paths: Sequence[Path]) -> list[str]:
             if counts[names[i]] > 1:
                 longer = path if keep_suffix else path.with_suffix("")
                 names[i] = longer.relative_to(root).as_posix()
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise XaikitError(f"The image {name} is listed twice.")
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise XaikitError(f"The image {name} is listed twice.")
     return names
 
 
@@ -72,9 +73,9 @@ def match(references: Iterable[str], paths: Sequence[Path]) -> dict[Path, str]:
         folders, stem, suffix = split(reference)
         options = []
         for path in namesakes.get(loosely(stem), ()):
-            its = split(path)
-            shared = len(os.path.commonprefix([folders, its[0]]))
-            options.append(((stem == its[1], shared, suffix == its[2]), path))
+            its_folders, its_stem, its_suffix = split(path)
+            shared = len(os.path.commonprefix([folders, its_folders]))
+            options.append(((stem == its_stem, shared, suffix == its_suffix), path))
         if options:
             likeness, path = closest(options, f"The annotation of {reference!r} fits both")
             claims[path].append((likeness, reference))

@@ -150,9 +150,8 @@ def _number(column: str, cell: str, delimiter: str) -> float:
         raise ValueError(
             f"{column} is {cell!r}, which may be thousands or a decimal. Write digits only"
         )
-    number = re.sub(r"\s*px$| (?=\d{3}\b)", "", unicodedata.normalize("NFKC", cell)).replace(
-        ",", "."
-    )
+    number = unicodedata.normalize("NFKC", cell).replace(",", ".")
+    number = re.sub(r"\s*px$| (?=\d{3}\b)", "", number)  # a unit, or a space between thousands
     if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", number):
         raise ValueError(f"{column} is {cell!r}, not a number of pixels")
     return float(number)
