@@ -76,7 +76,7 @@ def make_report(
         store.write_scores(scores)
         drawing = tqdm(bar_format="Drawing the report", leave=False, disable=not progress)
         with drawing, batch_size_of(batch_size):
-            return store.write_text("report.html", render(scores, plan, samples))
+            return store.write("report.html", render(scores, plan, samples).encode())
 
 
 def _identity(plan: Plan, models: dict[str, Model], samples: Samples) -> dict[str, Any]:
@@ -103,11 +103,13 @@ def _functions(plan: Plan) -> dict[str, str]:
 
 def _unfinished(plan: Plan, samples: Samples, store: Store, progress: bool) -> Samples:
     """The samples that remain, once the finished ones are found to be unchanged."""
-    saved, found = store.digests(), {}
+    saved = store.digests()
+    found: dict[str, str] = {}
     finished = samples[[name in saved for name in samples.names]]
     for batch in plan.batches(finished, "Checking saved images" if progress else None):
         found.update(batch.digests())
-    for name in (name for name in saved if found.get(name) != saved[name]):
-        what = "its picture, label, mask, target or stored heatmap has changed"
-        raise store.refusal(f"for {name!r}, {plan.problems.get(name, what)}")
+    for name in saved:
+        if found.get(name) != saved[name]:
+            what = "its picture, label, mask, target or stored heatmap has changed"
+            raise store.refusal(f"for {name!r}, {plan.problems.get(name, what)}")
     return samples[[name not in saved for name in samples.names]]

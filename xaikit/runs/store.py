@@ -1,8 +1,9 @@
 """A run's folder: scores saved batch by batch, and the files that are made of them."""
 
+import io
 import json
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -70,23 +71,21 @@ class Store:
     def write_scores(self, scores: pd.DataFrame) -> None:
         plain = pd.DataFrame(dict(scores.items()))
         about = {"xaikit.format": str(FORMAT), "xaikit.attrs": json.dumps(scores.attrs)}
-        table = pa.Table.from_pandas(plain).replace_schema_metadata(about)
-        self._write("scores.parquet", lambda path: pq.write_table(table, path))
+        parquet = io.BytesIO()
+        pq.write_table(pa.Table.from_pandas(plain).replace_schema_metadata(about), parquet)
+        self.write("scores.parquet", parquet.getvalue())
         for column in plain.columns.drop("value"):  # or a spreadsheet would run it as a formula
             plain[column] = plain[column].str.replace(r"^(\s*[-=+@])", r"'\1", regex=True)
-        options: Any = {"index": False, "encoding": "utf-8-sig", "lineterminator": "\r\n"}
-        self._write("scores.csv", lambda path: plain.to_csv(path, **options))
+        csv = plain.to_csv(index=False, lineterminator="\r\n")
+        self.write("scores.csv", csv.encode("utf-8-sig"))
         settings = json.dumps(scores.attrs["settings"], indent=2, ensure_ascii=False)
-        self.write_text("settings.json", settings + "\n")
+        self.write("settings.json", f"{settings}\n".encode())
 
-    def write_text(self, name: str, text: str) -> Path:
-        return self._write(name, lambda path: path.write_text(text, "utf-8"))
-
-    def _write(self, name: str, write: Callable[[Path], Any]) -> Path:
+    def write(self, name: str, content: bytes) -> Path:
         """A file is either whole or absent."""
         draft = self.folder / f".xaikit-draft-{name}"
         try:
-            write(draft)
+            draft.write_bytes(content)
             return draft.replace(self.folder / name)
         except OSError as error:
             raise XaikitError(f"Cannot write {self.folder / name}: {error}. {FULL}") from error
@@ -130,7 +129,7 @@ def load_scores(path: str | Path = "xaikit-report") -> pd.DataFrame:
     path = Path(path).expanduser()
     file = path / "scores.parquet" if path.is_dir() else path
     if not file.exists():
-        hint = " The run is unfinished: run it again." * (path / PROGRESS).exists()
+        hint = " The run is unfinished: run it again." if (path / PROGRESS).exists() else ""
         raise XaikitError(f"There is no {file}.{hint}")
     try:
         with pq.ParquetFile(file) as source:
