@@ -34,7 +34,8 @@ def render(scores: pd.DataFrame, plan: Plan, samples: Samples) -> str:
     wide = wide.sort_index(axis=1)
     readable = samples[[i for i, name in enumerate(samples.names) if name not in problems]]
     one_pass = min(model.passes.size for model in plan.models.values())
-    few, tried = (plan.read(_some(readable, n)) for n in (max(CURVE_IMAGES, one_pass), TRIED))
+    few = plan.read(_some(readable, max(CURVE_IMAGES, one_pass)))
+    tried = plan.read(_some(readable, TRIED))
     pictures = all(len(model.shape) == 3 for model in plan.models.values())
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
     templates.filters["number"] = number
@@ -48,7 +49,6 @@ def render(scores: pd.DataFrame, plan: Plan, samples: Samples) -> str:
         metrics=[
             {
                 "method": metric,
-                "better": metric.better,
                 "summary": Summary(summary[summary["metric"] == metric.name]),
                 "pairs": list(_pairs(wide[metric.name], plan, metric.better)),
             }
@@ -88,20 +88,33 @@ def _under_test(plan: Plan) -> list[Method]:
 
 def _pairs(table: pd.DataFrame, plan: Plan, better: str | None) -> Iterator[dict[str, Any]]:
     """Each two models under one explainer; then each model's leading explainer against the rest."""
-    names, sign = [e.name for e in _under_test(plan)], -1 if better == "lower" else 1
-    pairs = [(e, b, a, (b, e), (a, e)) for a, b in combinations(plan.models, 2) for e in names]
+    names = [e.name for e in _under_test(plan)]
+    sign = -1 if better == "lower" else 1
+    for earlier, later in combinations(plan.models, 2):
+        for name in names:
+            by_model = table.xs(name, axis=1, level="explainer")
+            yield from _compare(name, by_model[later], by_model[earlier], sign)
     for model in plan.models:
         order = (sign * table[model][names].mean()).dropna().sort_values(ascending=False).index
-        pairs += [(model, order[0], e, (model, order[0]), (model, e)) for e in order[1:]]
-    for shared, first, second, a, b in pairs:
-        if len(gaps := (table[a] - table[b]).dropna()) > 1:
-            (gap, low, high), p = interval(gaps), paired_test(table[a], table[b])[1]
-            if gaps.abs().max() <= ROUNDING * table[a].abs().max():
-                verdict, p = "the same", 1.0
-            else:
-                verdict = (first if sign * gap > 0 else second) if p < LEVEL else "no clear gap"
-            labels = {"shared": shared, "first": first, "second": second, "verdict": verdict}
-            yield labels | {"gap": gap, "low": low, "high": high, "n": len(gaps), "p": p}
+        for other in order[1:]:
+            yield from _compare(model, table[model][order[0]], table[model][other], sign)
+
+
+def _compare(shared: str, a: pd.Series, b: pd.Series, sign: int) -> Iterator[dict[str, Any]]:
+    """The row about a - b, if two images or more have both scores."""
+    gaps = (a - b).dropna()
+    if len(gaps) < 2:
+        return
+    gap, low, high = interval(gaps)
+    _, p = paired_test(a, b)
+    if gaps.abs().max() <= ROUNDING * a.abs().max():
+        verdict, p = "the same", 1.0
+    elif p < LEVEL:
+        verdict = str(a.name if sign * gap > 0 else b.name)
+    else:
+        verdict = "no clear gap"
+    labels = {"shared": shared, "first": a.name, "second": b.name, "verdict": verdict}
+    yield labels | {"gap": gap, "low": low, "high": high, "n": len(gaps), "p": p}
 
 
 def _curves(plan: Plan, name: str, batch: Batch) -> str:
@@ -111,13 +124,16 @@ def _curves(plan: Plan, name: str, batch: Batch) -> str:
     styles = cycle([{"ls": ls, "color": c} for ls in ("-", "--", "-.") for c in COLOURS])
     labels = []
     for e, style in zip(plan.explain(batch, name, [*shown.values()]), styles, strict=False):
-        if not (ok := e.heatmap().flatten(1).amax(1) > 0).any():
+        ok = e.heatmap().flatten(1).amax(1) > 0
+        if not ok.any():
             continue
-        labels.append(e.explainer.name + f" ({int(ok.sum())} images)" * (not ok.all()))
+        note = "" if ok.all() else f" ({int(ok.sum())} images)"
+        labels.append(e.explainer.name + note)
+        if e.explainer.name == "random":
+            style = {"ls": ":", "color": GREY}
         inputs = e.model, e.images[ok], e.target[ok], e.relevance()[ok]
         for ax, insert in zip(axes, (False, True), strict=True):
             shares, values = curve(*inputs, CURVE_STEPS, insert=insert)
-            style = {"ls": ":", "color": GREY} if e.explainer.name == "random" else style
             ax.plot(shares.cpu(), values.mean(0).cpu(), lw=2, **style)
     axes[0].set(title="Deletion: lower is better", xlabel="share of pixels removed")
     axes[1].set(title="Insertion: higher is better", xlabel="share of pixels put back")
@@ -134,10 +150,11 @@ def _examples(plan: Plan, samples: Samples, wide: pd.DataFrame) -> Iterator[dict
     """Each explainer's best and worst images, by the first metric that gave it scores."""
     metrics = sorted(plan.metrics, key=lambda metric: "mask" not in metric.inputs)
     for method, name in product(_under_test(plan), plan.models):
-        columns = ((metric, wide[metric.name, name, method.name].dropna()) for metric in metrics)
-        metric, values = next(((m, v) for m, v in columns if len(v)), (None, pd.Series()))
-        if metric is None:
+        scored = [m for m in metrics if wide[m.name, name, method.name].count()]
+        if not scored:
             continue
+        metric = scored[0]
+        values = wide[metric.name, name, method.name].dropna()
         values = values.sort_values(ascending=metric.better == "lower", kind="stable")
         if len(values) > 2 * EXAMPLES:
             values = values.iloc[np.r_[:EXAMPLES, -EXAMPLES:0]]
@@ -145,8 +162,7 @@ def _examples(plan: Plan, samples: Samples, wide: pd.DataFrame) -> Iterator[dict
         yield {
             "explainer": method.name,
             "model": name,
-            "metric": metric.name,
-            "better": metric.better,
+            "metric": metric,
             "images": list(zip(e.names, e.classes, strict=True)),
             "picture": _embed(show_scored(e, values.tolist(), 2 * EXAMPLES, plan.sign), "jpeg"),
         }
