@@ -13,14 +13,13 @@ def split(texts: list[str]) -> list[str]:
     """Repeated and comma-separated values in one list. Commas in brackets do not separate."""
     parts: list[str] = []
     for text in texts:
-        pending = ""
-        for piece in [text] if Path(text).is_dir() else text.split(","):
-            pending += piece
-            if pending.count("(") > pending.count(")"):
-                pending += ","
+        pieces = [text] if Path(text).is_dir() else text.split(",")
+        parts.append(pieces[0])
+        for piece in pieces[1:]:
+            if parts[-1].count("(") > parts[-1].count(")"):
+                parts[-1] += f",{piece}"
             else:
-                parts, pending = [*parts, pending], ""
-        parts.append(pending.removesuffix(","))
+                parts.append(piece)
     return [part.strip() for part in parts if part.strip()]
 
 
@@ -45,10 +44,9 @@ def numbers(option: str, text: str | None, kind: type, counts: tuple[int, ...]) 
     """Positive or zero numbers, as in "0.5", "[0.485, 0.456, 0.406]" or "48x80"."""
     if text is None:
         return None
+    words = text.strip("[]()").lower().replace(",", " ").replace("x", " ").split()
     try:
-        values = [
-            kind(x) for x in text.strip("[]()").lower().replace(",", " ").replace("x", " ").split()
-        ]
+        values = [kind(word) for word in words]
     except ValueError:
         values = []
     if len(values) not in counts or not all(0 <= value < float("inf") for value in values):
@@ -68,10 +66,11 @@ def label_map(texts: list[str]) -> dict[str, Any] | None:
     """Pairs such as "kitten=cat", or JSON files of them."""
     pairs = {}
     for text in texts:
-        if "=" in text:
-            given: Any = [pair.split("=") for pair in text.split(",") if pair.strip()]
         try:
-            given = dict(given) if "=" in text else json.loads(_text(text))
+            if "=" in text:
+                given = dict(pair.split("=") for pair in text.split(",") if pair.strip())
+            else:
+                given = json.loads(_text(text))
             pairs.update({key.strip(): str(value).strip() for key, value in given.items()})
         except (ValueError, AttributeError) as error:
             raise XaikitError(

@@ -11,9 +11,9 @@ import typer
 
 from xaikit.core.errors import XaikitError
 
+LRP_RULES = "excitation_backprop,lrp_alpha2_beta1,lrp_epsilon_plus"
 FIVE_FAMILIES = (
-    "excitation_backprop,lrp_alpha2_beta1,lrp_epsilon_plus",
-    "sparseness,region_perturbation,rank_accuracy,pixel_energy,average_sensitivity,random_logit",
+    "sparseness,region_perturbation,rank_accuracy,pixel_energy,average_sensitivity,random_logit"
 )
 PATIENCE = 15  # seconds, for a Dask scheduler to answer
 USUAL_EXPLAINERS = "grad_cam, saliency, integrated_gradients"
@@ -25,7 +25,10 @@ def _option(panel: str, metavar: str, text: str, default: Any = None, *flags: st
     return typer.Option(default, *flags, help=text, metavar=metavar, rich_help_panel=panel)
 
 
-_model, _data, _scoring, _run = (partial(_option, x) for x in ("Model", "Data", "Scoring", "Run"))
+_model = partial(_option, "Model")
+_data = partial(_option, "Data")
+_scoring = partial(_option, "Scoring")
+_run = partial(_option, "Run")
 
 
 def evaluate(
@@ -92,11 +95,13 @@ def evaluate(
         raise XaikitError("--annotations needs the --images that they belong to.")
     if limit is not None and limit < 1:
         raise XaikitError("--limit must be at least 1.")
+    if five_families:
+        explainer = explainer or [LRP_RULES]
+        metric = metric or [FIVE_FAMILIES]
     has_masks = annotations or not images
-    usual = USUAL_EXPLAINERS, f"{MASK_METRICS},{OTHER_METRICS}" if has_masks else OTHER_METRICS
-    usual = FIVE_FAMILIES if five_families else usual
-    explainers = arguments.methods(explainer or [usual[0]], folders=True)
-    metrics = arguments.methods(metric or [usual[1]])
+    usual_metrics = [MASK_METRICS, OTHER_METRICS] if has_masks else [OTHER_METRICS]
+    explainers = arguments.methods(explainer or [USUAL_EXPLAINERS], folders=True)
+    metrics = arguments.methods(metric or usual_metrics)
 
     net = open_model(
         model or "shapes",
