@@ -12,6 +12,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbconvert.filters import strip_ansi
+from nbconvert.preprocessors import ClearOutputPreprocessor
 from tqdm import tqdm
 from traitlets.config import Config
 
@@ -32,7 +33,9 @@ def export_site(folder: Path, source: list[Path] | None = None, solutions: bool 
     paths = _find(source or [Path(str(files("xaikit.notebooks")))])
     notebooks = {path: read(path) for path in paths}
     names = [path.stem for path in paths]
-    targets = [page_name(name) for name in names] + [INDEX] * (CONTENTS not in names)
+    targets = [page_name(name) for name in names]
+    if CONTENTS not in names:
+        targets.append(INDEX)
     targets += [deck_name(name) for name in names if name != CONTENTS]
     folder.mkdir(parents=True, exist_ok=True)
     _check_room(folder, targets, solutions)
@@ -61,9 +64,7 @@ def read(path: Path) -> nbformat.NotebookNode:
 def execute(notebook: nbformat.NotebookNode, name: str, folder: Path) -> None:
     """Fill in the notebook's outputs, from a fresh kernel that starts in `folder`."""
     started = []
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = []
+    ClearOutputPreprocessor().preprocess(notebook, {})
     private = Config({"KernelManager": {"transport_encryption": "auto"}})
     client = NotebookClient(notebook, kernel_name="python3", config=private)
     client.on_cell_execute = lambda cell, cell_index: started.append((cell_index + 1, cell.source))
@@ -109,7 +110,9 @@ def _check_room(folder: Path, targets: Collection[str], solutions: bool) -> None
                 f"{path} is in the way: it is not an export, or has been edited since. "
                 "Move it, or choose another folder."
             )
-    for path in [] if solutions else sorted(folder.glob("*.html")):
+    if solutions:
+        return
+    for path in sorted(folder.glob("*.html")):
         if path.name not in targets and _is_ours(path) and b"data-solution" in path.read_bytes():
             raise XaikitError(
                 f"{path} is left from an earlier export, and shows solutions. "

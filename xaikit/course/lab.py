@@ -10,11 +10,10 @@ def copy_lessons(folder: Path) -> list[str]:
     """Copy the notebooks that the folder lacks, and return their names."""
     folder.mkdir(parents=True, exist_ok=True)
     copied = []
-    for lesson in sorted(files("xaikit.notebooks").iterdir(), key=lambda file: file.name):
-        if lesson.name.endswith(".ipynb"):
-            with contextlib.suppress(FileExistsError), open(folder / lesson.name, "xb") as copy:
-                copy.write(lesson.read_bytes())
-                copied.append(lesson.name)
+    for lesson in sorted(Path(str(files("xaikit.notebooks"))).glob("*.ipynb")):
+        with contextlib.suppress(FileExistsError), open(folder / lesson.name, "xb") as copy:
+            copy.write(lesson.read_bytes())
+            copied.append(lesson.name)
     return copied
 
 
