@@ -82,9 +82,8 @@ def check(function: Callable, name: str | None = None) -> Feedback:
     if all(a is None or a is ... or isinstance(a, NotImplementedError) for a in answers):
         return Feedback("not attempted", f"Fill in {name} so that it returns a result.")
 
-    for case, answer, right in zip(
-        task.cases, answers, _answers(task.solution, task.cases), strict=True
-    ):
+    expected = _answers(task.solution, task.cases)
+    for case, answer, right in zip(task.cases, answers, expected, strict=True):
         if not _same(answer, right):
             given = task.solution.__code__.co_varnames
             lines = [*zip(given, case, strict=False), ("expected", right), ("yours", answer)]
@@ -115,8 +114,9 @@ def _answers(function: Callable, cases: Sequence[tuple]) -> list[Any]:
 
 def _same(answer: Any, right: Any) -> bool:
     if isinstance(right, tuple | list):
-        sized = isinstance(answer, tuple | list | np.ndarray | torch.Tensor)
-        return sized and _length(answer) == len(right) and all(map(_same, answer, right))
+        answer = answer.tolist() if isinstance(answer, np.ndarray | torch.Tensor) else answer
+        same_length = isinstance(answer, tuple | list) and len(answer) == len(right)
+        return same_length and all(map(_same, answer, right))
     if isinstance(right, str):
         return isinstance(answer, str) and answer == right
     try:
@@ -124,10 +124,6 @@ def _same(answer: Any, right: Any) -> bool:
     except (TypeError, ValueError, RuntimeError):
         return False
     return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5, equal_nan=True)
-
-
-def _length(values: Any) -> int | None:
-    return len(values) if getattr(values, "ndim", 1) else None
 
 
 def _line(label: str, value: Any) -> str:
