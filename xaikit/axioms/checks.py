@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from xaikit.axioms.trials import ROUNDING, Candidate, Evidence, Example, Trial
 from xaikit.axioms.twins import make_twins, sibling
 from xaikit.core.errors import NotApplicable
+from xaikit.graph.layers import per_channel
 from xaikit.graph.nodes import build
 from xaikit.model.outputs import two_sided
 from xaikit.model.working import WorkingCopy
@@ -21,25 +22,16 @@ FEATURES = 8  # features tried on the model, for each that is put to the explain
 
 
 class Rewired(nn.Module):
-    """A network with a function before it and another behind it."""
+    """A network with a function before it and another behind it. Its layers keep their names."""
 
-    layer_prefix = "inner."
-
-    def __init__(self, inner: nn.Module, before: Callable, after: Callable) -> None:
+    def __init__(self, net: nn.Module, before: Callable, after: Callable) -> None:
         super().__init__()
-        self.inner, self.before, self.after = inner, before, after
+        for name, layer in net.named_children():  # a module is known by the first name it gets
+            self.add_module(name, layer)
+        self._net, self._before, self._after = net, before, after
 
     def forward(self, x: Tensor) -> Any:
-        return self.after(self.inner(self.before(x)))
-
-    def __getattr__(self, name: str) -> Any:
-        """An explainer may look for the network's layers by their names."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_"):
-                raise
-            return getattr(self.inner, name)
+        return self._after(self._net(self._before(x)))
 
 
 @dataclass
@@ -96,8 +88,8 @@ class Bench:
         model = self.model
         if len(model.shape) == 3:
             return sibling(model, Rewired(model.net, before, lambda y: y))
-        shape = (-1, *[1] * (len(model.shape) - 1))
-        mean, std = (model.as_input(values).view(shape) for values in (model.mean, model.std))
+        mean = per_channel(model.as_input(model.mean), model.example.ndim)
+        std = per_channel(model.as_input(model.std), model.example.ndim)
         net = Rewired(model.net, lambda x: (before(x) - mean) / std, lambda y: y)
         return sibling(model, net, mean=0.0, std=1.0)
 

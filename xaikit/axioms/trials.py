@@ -52,9 +52,6 @@ class Candidate:
         can_take = method.trusted or isinstance(self.fill, Tensor)
         if start is not None and can_take and "baseline" in method.settings:
             method = method.using(baseline=start)
-        if method.reads_layer and method.settings["layer"]:
-            prefix = getattr(model.net, "layer_prefix", "")
-            method = method.using(layer=prefix + method.settings["layer"])
         if key not in self.answers:
             self.answers[key] = attribute(method, model, model.as_input(x), target).to(x)
         if not self.answers[key].isfinite().all():
