@@ -158,16 +158,13 @@ def layer_relevance(explanation: Explanation) -> dict[str, Tensor]:
     names = dict.fromkeys(name for node in graph.nodes for name in node.meta["output_of"])
     parts: dict[str, list[Tensor]] = {name: [] for name in names}
 
-    def keep(name: str, relevance: Tensor | None) -> None:
-        parts[name] += [] if relevance is None else [relevance.cpu().clone()]
-
-    def watch(name: str, marker: nn.Module, inputs: Any, output: Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(partial(keep, name))
+    def keep(name: str, marker: nn.Module, at_input: Any, at_output: Any) -> None:
+        if at_output[0] is not None:
+            parts[name].append(at_output[0].cpu().clone())
 
     for name in names:
         marker = Marker()
-        marker.register_forward_hook(partial(watch, name))
+        marker.register_full_backward_hook(partial(keep, name))
         append(output_of(graph, name), marker, name)  # type: ignore[arg-type]
     watched = copy.copy(e.model)
     watched._graph = graph
