@@ -1,6 +1,6 @@
 """Twins of a network: other weights or other wiring, but the same function."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -65,10 +65,6 @@ def require_equal(model: WorkingCopy, twin: WorkingCopy, inputs: Tensor) -> None
         )
 
 
-def fold(graph: fx.Graph, random: Generator) -> None:
-    fold_batch_norms(graph)
-
-
 def shuffle_units(graph: fx.Graph, random: Generator) -> None:
     """ReLU(c z) = c ReLU(z) for c > 0, and the next layer undoes both c and a new order."""
     for first, *between, last in list(_chains(graph)):
@@ -77,9 +73,10 @@ def shuffle_units(graph: fx.Graph, random: Generator) -> None:
         scale = 4 ** (2 * torch.rand(count, generator=random) - 1)
         if any(kind(n) == "activation" and n.target is not RELU for n in between):
             scale = torch.ones(count)
-        *unscaled, scaled = [first, *(n for n in between if kind(n) == "batch_norm")]
-        for node in (*unscaled, scaled):
-            node.meta["layer"] = _rows(node, order, scale if node is scaled else scale**0)
+        norms = [node for node in between if kind(node) == "batch_norm"]  # one at most
+        first.meta["layer"] = _rows(first, order, torch.ones(count) if norms else scale)
+        for norm in norms:
+            norm.meta["layer"] = _rows(norm, order, scale)
         layer = last.meta["layer"]
         columns = layer.weight.unflatten(1, (count, -1))[:, order]
         columns = columns / per_channel(scale, columns.ndim).to(columns)
@@ -129,8 +126,8 @@ def split_layers(graph: fx.Graph, random: Generator) -> None:
         call_instead(node, ADD, *(insert(node, p, *node.args, name=f"{name}.part") for p in parts))
 
 
-REWRITES = {
-    "BatchNorm folded": fold,
+REWRITES: dict[str, Callable[[fx.Graph, Generator], Any]] = {
+    "BatchNorm folded": lambda graph, random: fold_batch_norms(graph),
     "units shuffled": shuffle_units,
     "signs flipped": flip_signs,
     "ReLUs mirrored": mirror_relus,

@@ -81,19 +81,18 @@ def _stored(model: WorkingCopy, images: Tensor, target: Tensor) -> Tensor:
 
 
 def read_map(source: Any) -> Tensor:
+    """One stored heatmap: an array, a .npy file or a grey picture."""
     try:
-        return _read(source) if isinstance(source, Path) else as_tensor(source)
+        if not isinstance(source, Path):
+            return as_tensor(source)
+        if source.suffix.lower() == ".npy":
+            return as_tensor(np.load(source, allow_pickle=False))
+        with Image.open(source) as picture:
+            if np.ptp(np.array(picture.convert("RGB")), axis=2).any():
+                raise ValueError("it is in colour. Save it in grey, or as .npy.")
+            return as_tensor(picture.convert("F"))
     except (OSError, ValueError, EOFError) as error:
         raise XaikitError(f"Cannot read the heatmap {source}: {error}") from error
-
-
-def _read(path: Path) -> Tensor:
-    if path.suffix.lower() == ".npy":
-        return as_tensor(np.load(path, allow_pickle=False))
-    with Image.open(path) as picture:
-        if np.ptp(np.array(picture.convert("RGB")), axis=2).any():
-            raise ValueError("it is in colour. Save it in grey, or as .npy.")
-        return as_tensor(picture.convert("F"))
 
 
 def fit(attribution: Any, images: Tensor, name: str) -> Tensor:
