@@ -118,7 +118,8 @@ class Plan:
         rows = list(product(names, self.models, _names(self.explainers), _names(self.metrics)))
         blank = np.full(len(rows) // len(names), np.nan)
         table = pd.DataFrame(rows, columns=["image", "model", "explainer", "metric"])
-        table = table.assign(value=np.concatenate([scores.get(x, blank) for x in names]))[COLUMNS]
+        table["value"] = np.concatenate([scores.get(name, blank) for name in names])
+        table = table[COLUMNS]
         table.attrs = {"settings": self.settings(), "problems": self.problems}
         return table
 
@@ -167,7 +168,8 @@ def make_plan(
         raise XaikitError("Name at least one model, one explainer and one metric.")
     for name in settings:
         _check_owner(name, methods, measures)
-    methods, measures = ([_settle(m, settings) for m in group] for group in (methods, measures))
+    methods = [_settle(method, settings) for method in methods]
+    measures = [_settle(method, settings) for method in measures]
 
     if isinstance(model, Mapping):
         models = {str(name): working_copy_for(net, samples) for name, net in model.items()}
@@ -196,17 +198,15 @@ def _names(methods: list[Method]) -> list[str]:
 
 def _check_owner(setting: str, explainers: list[Method], metrics: list[Method]) -> None:
     """A setting given for the whole run must belong to explainers, or else to metrics."""
-    owners = [
-        [m.name for m in group if setting in m.settings and setting not in m.chosen]
-        for group in (explainers, metrics)
-    ]
     known = sorted({name for method in explainers + metrics for name in method.settings})
     if setting not in known:
         raise XaikitError(unknown("setting", setting, [*known, "target", "controls", "sign"]))
-    if all(owners) and setting != "seed":
+    by_explainers = [e.name for e in explainers if setting in e.settings.keys() - e.chosen]
+    by_metrics = [m.name for m in metrics if setting in m.settings.keys() - m.chosen]
+    if by_explainers and by_metrics and setting != "seed":
         raise XaikitError(
-            f"Both {owners[0][0]} and {owners[1][0]} have a setting {setting!r}. Say which you "
-            f"mean, as in '{owners[0][0]}({setting}=...)'."
+            f"Both {by_explainers[0]} and {by_metrics[0]} have a setting {setting!r}. Say which "
+            f"you mean, as in '{by_explainers[0]}({setting}=...)'."
         )
 
 
