@@ -1,9 +1,9 @@
 """Putting each explainer through each axiom's trials."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -57,10 +57,10 @@ def check_axioms(
     for axiom in axioms:
         if axiom not in AXIOMS:
             raise XaikitError(unknown("axiom", axiom, AXIOMS))
-    count = 1 if inputs is None else inputs
-    for name, value, low, high in ("seed", seed, 0, 2**32), ("inputs", count, 1, MOST_INPUTS):
-        if not (isinstance(value, numbers.Integral) and low <= value <= high):
-            raise XaikitError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+    if not (isinstance(seed, Integral) and 0 <= seed <= 2**32):
+        raise XaikitError(f"seed must be a whole number from 0 to {2**32}, not {seed!r}.")
+    if inputs is not None and not (isinstance(inputs, Integral) and 1 <= inputs <= MOST_INPUTS):
+        raise XaikitError(f"inputs must be a whole number from 1 to {MOST_INPUTS}, not {inputs!r}.")
     samples, seed = as_samples(samples), int(seed)
     methods = resolve_all(explainers, "explainer", samples.names)
     if not (methods and axioms):
@@ -96,7 +96,8 @@ def _examples(
     chosen = sorted(torch.randperm(len(samples), generator=random)[:count].tolist())
     targets = per_image(target, len(samples), "targets")
     batch = read_batch(samples[chosen], [model], [targets[i] for i in chosen])
-    images, (classes, _) = batch.images(model), batch.targets_and_masks(model, model)
+    images = batch.images(model)
+    classes, _ = batch.targets_and_masks(model, model)
     given = list(map(Example, batch.names, images.split(1), classes.split(1)))
     examples, spread = list(given), images.abs().max() or 1
     while len(model.shape) == 1 and len(examples) < count:
@@ -140,7 +141,8 @@ def _search(bench: Bench, candidate: Candidate, axiom: str) -> tuple[tuple, list
             found = Counterexample(axiom, candidate, trial, evidence)
             reason = f"{found.story} {note}".strip()
             return (True, "violated", gap, len(tried), reason, found), tried
-        excuse = note if note and (gap > worst or not excuse) else excuse
+        if note and (gap > worst or not excuse):
+            excuse = note
         worst = max(worst, gap)
     verdict = f"no counterexample in {len(tried)} {'try' if len(tried) == 1 else 'tries'}"
     return (False, verdict, worst, len(tried), f"{excuse} {failure}".strip(), None), tried

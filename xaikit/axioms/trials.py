@@ -108,9 +108,10 @@ class Trial:
 
 
 def judge(candidate: Candidate, trial: Trial, evidence: Evidence, seed: int) -> Judgement:
-    gap, note, has_path = evidence.gap, "", "baseline" in evidence.inputs
+    gap, note = evidence.gap, ""
     if gap <= trial.tolerance:
         return True, gap, note
+    has_path = "baseline" in evidence.inputs
     if has_path and candidate.steps:
         excused, gap, note = by_quadrature(candidate, trial, evidence)
         if excused:
@@ -134,7 +135,8 @@ def by_quadrature(candidate: Candidate, trial: Trial, first: Evidence) -> Judgem
     steps, sums = max(own, 16), [first]
     while len(sums) < 3 or steps < limit:
         steps *= 2
-        sums.append(last := trial.run(candidate.with_steps(steps)))
+        last = trial.run(candidate.with_steps(steps))
+        sums.append(last)
         note = f"The gap is {first.gap:.1%} at {own} steps and {last.gap:.1%} at {steps}"
         if last.gap <= TOLERANCE:
             return True, last.gap, f"{note}: quadrature error."
@@ -176,7 +178,8 @@ def by_chance(candidate: Candidate, trial: Trial, seed: int) -> bool:
     Such a nudge gives a random explainer new draws, and settles anew each ReLU kink and each
     max-pool tie that rounding decides. A real breach stays, and passes a t-test.
     """
-    x, random, residuals, sizes = trial.example.x, torch.Generator().manual_seed(seed), [], []
+    x, random = trial.example.x, torch.Generator().manual_seed(seed)
+    residuals, sizes = [], []
     # On a small network a random function has few outcomes, and may repeat one many times.
     least = 3 if candidate.method.trusted or x.numel() > SMALL else 64
     for count in range(1, max(least, 16) + 1):
