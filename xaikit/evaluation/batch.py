@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -23,45 +23,47 @@ from xaikit.samples.loading import load_samples
 PREDICTION = "prediction"
 
 
+class Entry(NamedTuple):
+    """All that was read or chosen for one image."""
+
+    label: Label
+    target: Label  # as the user chose it
+    pictures: dict[Shape, tuple]  # at each model's size, the image and its labelled masks
+    heatmaps: dict[str, Tensor]  # those that are stored, by explainer
+
+
 @dataclass
 class Batch:
-    """Samples as they were read, ready to be explained, hashed or sent to another machine.
-
-    Each list has an entry per image.
-    """
+    """Samples as they were read, ready to be explained, hashed or sent to another machine."""
 
     classes: list[str] | None
     names: list[str]
-    labels: list[Label]
-    targets: list[Label]  # as the user chose them
-    pictures: list[dict[Shape, tuple]]  # at each model's size, the image and its labelled masks
-    heatmaps: list[dict[str, Tensor]]  # those that are stored, by explainer
+    entries: list[Entry]
 
     def digests(self) -> dict[str, str]:
-        contents = (self.labels, self.targets, self.pictures, self.heatmaps)
-        return dict(zip(self.names, map(identify, *contents), strict=True))
+        return {name: identify(*e) for name, e in zip(self.names, self.entries, strict=True)}
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled view would take along all that it is a view of."""
         return fx.node.map_aggregate(vars(self), lambda x: x.clone() if torch.is_tensor(x) else x)
 
     def images(self, model: WorkingCopy) -> Tensor:
-        return model.as_input(torch.stack([sizes[model.shape][0] for sizes in self.pictures]))
+        return model.as_input(torch.stack([e.pictures[model.shape][0] for e in self.entries]))
 
     def targets_and_masks(self, model: WorkingCopy, first: WorkingCopy) -> tuple[Tensor, Tensor]:
         """The class to explain in each image, and the mask of its objects.
 
         That is the chosen target, else the label, else what the `first` model predicts.
         """
-        labels = [as_model_sees(label, model, self.classes) for label in self.labels]
-        wanted = [own if x is None else x for x, own in zip(self.targets, labels, strict=True)]
-        if None in wanted or PREDICTION in wanted:
-            predictions = first.logits(self.images(first)).argmax(1).tolist()
         indices, masks = [], []
-        for i, target in enumerate(wanted):
-            image, drawn = self.pictures[i][model.shape]
+        predictions: list[int] = []  # computed when the first is needed
+        for i, entry in enumerate(self.entries):
+            own = as_model_sees(entry.label, model, self.classes)
+            target = own if entry.target is None else entry.target
+            image, drawn = entry.pictures[model.shape]
             objects = [(as_model_sees(label, model, self.classes), mask) for label, mask in drawn]
             if is_predicted := target is None or target == PREDICTION:
+                predictions = predictions or first.logits(self.images(first)).argmax(1).tolist()
                 index = model.labels.same(predictions[i], first.labels.name(predictions[i]))
             else:
                 index = model.labels.index(target)
@@ -71,7 +73,7 @@ class Batch:
                 if label is None or label == target or index in model.labels.find(label)
             ]
             if is_predicted and not chosen:  # it is compared with the labelled class's objects
-                chosen = [mask for label, mask in objects if label == labels[i]]
+                chosen = [mask for label, mask in objects if label == own]
             indices.append(index)
             masks.append(union(chosen, image))
         return torch.tensor(indices, device=model.device), torch.stack(masks).to(model.device)
@@ -86,7 +88,7 @@ def read_batch(
 ) -> Batch:
     """Read the samples. If `problems` is given, unreadable ones are noted there and left out."""
     shapes = dict.fromkeys(model.shape for model in models)
-    batch = Batch(samples.classes, [], [], [], [], [])
+    batch = Batch(samples.classes, [], [])
     for index, chosen in enumerate(per_image(target, len(samples), "targets")):
         name = samples.names[index]
         try:
@@ -100,12 +102,9 @@ def read_batch(
                 raise UnreadableSample(f"{name}: {error}") from error
             problems[name] = str(error)
             continue
-        batch.names.append(name)
-        batch.labels.append(item.label)
-        batch.targets.append(chosen)
-        batch.pictures.append(sizes)
         stored = {e.name: read_map(e.heatmaps[name]) for e in explainers if e.heatmaps}
-        batch.heatmaps.append(stored)
+        batch.names.append(name)
+        batch.entries.append(Entry(item.label, chosen, sizes, stored))
     return batch
 
 

@@ -108,8 +108,10 @@ def explain_batch(
         if method.heatmaps is None:
             attribution = attribute(method, model, images, target)
         else:
-            stored = zip(batch.heatmaps, batch.names, strict=True)
-            attribution = torch.cat([fit(x[method.name][None], images[:1], n) for x, n in stored])
+            parts = []
+            for name, entry in zip(batch.names, batch.entries, strict=True):
+                parts.append(fit(entry.heatmaps[method.name][None], images[:1], name))
+            attribution = torch.cat(parts)
         yield Explanation(attribution, images, target, masks, batch.names, method, model)
 
 
