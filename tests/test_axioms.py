@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from captum.attr import GuidedBackprop, IntegratedGradients
+from captum.attr import GuidedBackprop, IntegratedGradients, LayerGradCam
 from torch import nn
 
 import xaikit as xk
@@ -361,6 +361,13 @@ def test_what_cannot_be_tried_is_never_a_pass():
     assert set(xk.check_axioms(toys.network_f(), X, explainers).verdict) == {"not applicable"}
     constant = xk.check_axioms(toys.dense([[0]], [1]), X[:, :1], "saliency", list(AXIOMS)[::5])
     assert set(constant.verdict) == {"not applicable"}
+
+
+def test_a_layer_keeps_its_name_in_the_rewired_models(shapes_model, shapes):
+    theirs = xk.configure(LayerGradCam, layer="stage3", relu_attributions=True)
+    job = ([theirs, "grad_cam(layer='stage3')"], ["dummy", "linearity", "symmetry"])
+    gaps = xk.check_axioms(shapes_model, shapes, *job, inputs=1).gap.tolist()
+    assert gaps[:3] == pytest.approx(gaps[3:], abs=1e-3) and min(gaps) > 0
 
 
 def test_a_fault_in_the_users_function_is_raised():

@@ -197,6 +197,10 @@ def test_splitting_undoes_joining():
         assert arguments.split([",".join(chosen[:3]), ", ".join(chosen[3:]) + ","]) == chosen
 
 
+def test_a_list_may_be_longer_than_a_file_name():
+    assert arguments.split([",".join(["average_drop"] * 30)]) == ["average_drop"] * 30
+
+
 def prefixed(prefix, state):
     return {prefix + key: value for key, value in state.items()}
 

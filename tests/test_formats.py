@@ -281,3 +281,8 @@ def test_real_masks_lie_in_the_boxes_of_another_format(reference):
                 for x in (one, other)
             )
             assert (masks & boxes).sum() > 0.95 * masks.sum()
+
+
+@pytest.mark.parametrize("classes", [{"dog": 0, "cat": 1}, {0: "dog", 1: "cat"}, ["dog", "cat"]])
+def test_class_names_as_a_dict_either_way_round(load, classes):
+    assert load({"labels/a.txt": "1 0.5 0.4 0.5 0.4"}, classes=classes).labels == ["cat"]

@@ -296,6 +296,17 @@ def test_cams_use_the_last_grid_however_it_is_written(net):
     assert verdicts.tries.item() > 0
 
 
+def test_a_functional_convolution_can_be_the_last_grid():
+    def flow(self, x):
+        last = self.body[3]
+        x = F.conv2d(self.body[:3](x), last.weight, last.bias, (1, 1), (1, 1), (1, 1), 1)
+        return self.body[8](x.mean((2, 3)))
+
+    twin = plain()
+    del twin[4:6]
+    assert_twins(Net(flow, body=plain()), twin, ["grad_cam_pp"])
+
+
 def test_grad_cam_looks_past_an_attention_gate():
     def flow(self, x):
         x = self.body[:6](x)

@@ -1,6 +1,7 @@
 """From the text of command-line options to the values that the kit takes."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ def split(texts: list[str]) -> list[str]:
     """Repeated and comma-separated values in one list. Commas in brackets do not separate."""
     parts: list[str] = []
     for text in texts:
-        pieces = [text] if Path(text).is_dir() else text.split(",")
+        pieces = [text] if os.path.isdir(text) else text.split(",")
         parts.append(pieces[0])
         for piece in pieces[1:]:
             if parts[-1].count("(") > parts[-1].count(")"):
@@ -27,7 +28,7 @@ def methods(texts: list[str], folders: bool = False) -> list[Any]:
     """Names as they are, file.py:function as the function, and folders as stored heatmaps."""
     found: list[Any] = []
     for text in split(texts):
-        if folders and text not in EXPLAINERS and Path(text).is_dir():
+        if folders and text not in EXPLAINERS and os.path.isdir(text):
             name = Path(text).resolve().name
             taken = name in EXPLAINERS or any(name in x for x in found if isinstance(x, dict))
             found.append({text if taken else name: Path(text)})

@@ -38,8 +38,14 @@ def feature_maps(
 
     if node := model.fast_graph and output_of(model.fast_graph, name):
         logits = model.one_pass(images, hook=lambda at, y: cut(y) if at is node else y)
+    elif name.startswith("@"):
+        with _function_hook(lambda call, y: cut(y) if call == name else None):
+            logits = model(images)
     else:
-        with _replacing_output(model.net, name, cut):
+        modules = dict(list(model.net.named_modules())[1:])
+        if name not in modules:
+            raise XaikitError(unknown("layer", name, modules))
+        with modules[name].register_forward_hook(lambda module, x, y: cut(y)):
             logits = model.one_pass(images, fast=False)
     if not outputs:
         raise XaikitError(f"The model never calls its layer {name!r}.")
@@ -110,16 +116,6 @@ def _calls(model: WorkingCopy) -> list[tuple[str, nn.Module | None, torch.Size]]
         with _function_hook(lambda name, y: note(name, None, (), y)):
             model(model.example)
     return list(calls.values())
-
-
-def _replacing_output(net: nn.Module, name: str, replace: Callable[[Tensor], Tensor]) -> Any:
-    """A context in which the output of this module, or function call, is replaced."""
-    if name.startswith("@"):
-        return _function_hook(lambda call, y: replace(y) if call == name else None)
-    modules = dict(list(net.named_modules())[1:])
-    if name not in modules:
-        raise XaikitError(unknown("layer", name, modules))
-    return modules[name].register_forward_hook(lambda module, x, y: replace(y))
 
 
 def _function_hook(hook: Callable[[str, Tensor], Tensor | None]) -> Intercept:

@@ -266,5 +266,7 @@ def _class_names(classes: Any) -> dict[int, str]:
     if isinstance(classes, str | os.PathLike):
         return yolo.read_names(_existing(classes))
     if isinstance(classes, Mapping):
+        if all(isinstance(number, int) for number in classes.values()):  # as in class_to_idx
+            return {number: str(name) for name, number in classes.items()}
         return {int(number): str(name) for number, name in classes.items()}
     return dict(enumerate(map(str, [] if classes is None else classes)))
