@@ -304,7 +304,12 @@ def test_a_functional_convolution_can_be_the_last_grid():
 
     twin = plain()
     del twin[4:6]
-    assert_twins(Net(flow, body=plain()), twin, ["grad_cam_pp"])
+    images, targets = IMAGES[[0, 0, 0]], [0, 1, 2]
+    ours, expected = (
+        xk.explain(n, images, target=targets) for n in (Net(flow, body=plain()), twin)
+    )
+    assert ours.settings == {"layer": "@conv2d_1"}
+    assert gap(ours.attribution, expected.attribution) < 1e-4
 
 
 def test_grad_cam_looks_past_an_attention_gate():

@@ -85,7 +85,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def _call_with_rule(node: fx.Node, values: dict[fx.Node, Any], rules: Rules) -> Any:
     live = [n for n in sources(node) if getattr(values[n], "requires_grad", False)]
-    if node.op == "output" or not (live and (rule := rules(node))):
+    if node.op == "output" or not (node.meta["data"] and live and (rule := rules(node))):
         return call(node, values)
     if node.meta["shape"] is None:  # it has several results, and no rule is made for that
         results = call(node, values)
