@@ -165,6 +165,22 @@ def test_a_result_is_what_the_model_computes_now(make, monkeypatch):
         assert gap(*(xk.explain(n, IMAGES, name, target=1).attribution for n in (net, now))) < 1e-4
 
 
+class Unreadable:
+    def __reduce_ex__(self, protocol):
+        pytest.fail("The data set was read.")
+
+
+TRAINING_SET = Unreadable()
+
+
+def test_data_that_the_models_other_methods_name_is_not_read():
+    class Trained(nn.Sequential):
+        def fit(self):
+            return TRAINING_SET
+
+    assert gap(saliency(Trained(plain())), own_gradient(plain())) < 1e-5
+
+
 def test_a_patched_library_layer_is_noticed(monkeypatch):
     net = plain(nn.Tanh)
     sped_up(net)

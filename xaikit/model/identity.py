@@ -1,10 +1,9 @@
 """Telling whether a model or a function is still the same, also in another process."""
 
-import site
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,18 +18,21 @@ from xaikit.graph.layers import SizeCheck
 
 PLAIN = (str, bytes, int, float, complex, type(None), PurePath, np.generic, slice, range)
 OWN_CODE = "the user's own code"  # in a description wherever that is met
-DEPTH = 8  # how far references are followed from one object to the next
-_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
+STOCK = ("torch", "torchvision", "timm", "xaikit")  # whose layers read only their attributes
 _INTERNALS = frozenset(vars(nn.Module()))
 
 
 def identify(*things: Any) -> str:
-    """A hash of the things' description."""
-    return xxhash.xxh3_64_hexdigest(ascii(describe(*things)).encode())
+    """A hash of the things' thorough description."""
+    return xxhash.xxh3_64_hexdigest(ascii(describe(*things, thorough=True)).encode())
 
 
-def describe(*things: Any) -> list:
-    """Plain values that change with the things' weights, attributes and code."""
+def describe(*things: Any, thorough: bool = False) -> list:
+    """Plain values that change with the things' weights, attributes and code.
+
+    To be `thorough` is to follow references further, and into any data that the code names. That
+    may be a whole data set, which is too slow for every call.
+    """
     parts: list = []
     seen: dict[int, Any] = {}
 
@@ -51,38 +53,50 @@ def describe(*things: Any) -> list:
                 seen[id(thing)] = len(seen), thing
                 parts.append(type(thing).__name__)
                 is_container = isinstance(thing, list | deque | Mapping)
-                visit(_members(thing), depth if is_container else depth - 1)
+                visit(_members(thing, thorough), depth if is_container else depth - 1)
 
-    visit(things, DEPTH)
+    visit(things, depth=8 if thorough else 4)
     return parts
+
+
+def _package(module: str | None) -> str:
+    return str(module).split(".")[0]
 
 
 def is_own(module: str | None) -> bool:
     """Is this module the user's own code, as opposed to an installed library?"""
-    package = str(module).split(".")[0]
-    if package in sys.stdlib_module_names or package == "xaikit":
+    package = _package(module)
+    if package in sys.stdlib_module_names or package in ("xaikit", "torch"):
         return False
     file = getattr(sys.modules.get(package), "__file__", None)
-    return not (file and any(map(Path(file).is_relative_to, _LIBRARIES)))
+    return not file or not _is_installed(file)
 
 
-def _members(thing: Any) -> Iterable:
+@cache
+def _is_installed(file: str) -> bool:
+    """Whether the module or package lies where pip or conda keep their records."""
+    place = Path(file).parent.parent if Path(file).stem == "__init__" else Path(file).parent
+    return any(place.glob("*.dist-info"))
+
+
+def _members(thing: Any, thorough: bool) -> Iterable:
     match thing:
         case list() | deque() | np.ndarray():
             return thing
         case Mapping():
             return thing.items()
         case set() | frozenset():
-            return sorted(map(identify, thing))
+            return sorted(ascii(x) if isinstance(x, PLAIN) else type(x).__name__ for x in thing)
         case nn.Module():
             return map(_layer, thing.modules())
         case FunctionType() if is_own(thing.__module__):
             cells = (cell.cell_contents for cell in thing.__closure__ or () if cell != CellType())
             values = [value for value in cells if isinstance(value, (*PLAIN, Tensor, nn.Module))]
-            code = _code(thing.__code__, thing.__globals__)
+            code = _code(thing.__code__, thing.__globals__, thorough)
             return OWN_CODE, code, thing.__defaults__, thing.__kwdefaults__, values, vars(thing)
-        case FunctionType():
-            return thing.__qualname__, getattr(thing, "__wrapped__", None)
+        case FunctionType():  # a run may outlive a library's version, and a working copy may not
+            version = None if thorough else hash(thing.__code__)
+            return thing.__qualname__, version, getattr(thing, "__wrapped__", None)
         case MethodType():
             return thing.__func__, thing.__self__
         case partial():
@@ -90,6 +104,8 @@ def _members(thing: Any) -> Iterable:
         case type() if is_own(thing.__module__):
             body = {name: x for name, x in vars(thing).items() if callable(x) or name[:2] != "__"}
             return OWN_CODE, thing.__name__, thing.__bases__, sorted(body.items())
+        case type() if issubclass(thing, nn.Module) and _package(thing.__module__) not in STOCK:
+            return OWN_CODE, thing.__name__  # installed, but it may read anything
         case type() | ModuleType():
             return [thing.__name__]
         case staticmethod() | classmethod() | property():
@@ -118,10 +134,12 @@ def _layer(layer: nn.Module) -> tuple:
     return type(layer), forward, *children, *attributes, *weights, *functions
 
 
-def _code(code: CodeType, scope: dict[str, Any]) -> tuple:
+def _code(code: CodeType, scope: dict[str, Any], thorough: bool) -> tuple:
     """The code's instructions and constants, and the global values that it names."""
-    constants = [_code(x, scope) if isinstance(x, CodeType) else x for x in code.co_consts]
+    parts = [_code(x, scope, thorough) if isinstance(x, CodeType) else x for x in code.co_consts]
     values = [scope[name] for name in code.co_names if name in scope]
     modules = [x for x in values if isinstance(x, ModuleType) and is_own(x.__name__)]
     values += [vars(module).get(name) for module in modules for name in code.co_names]
-    return code.co_code, code.co_names, constants, values
+    if not thorough:
+        values = [x for x in values if isinstance(x, (*PLAIN, FunctionType))]
+    return code.co_code, code.co_names, parts, values
