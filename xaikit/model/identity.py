@@ -20,6 +20,10 @@ PLAIN = (str, bytes, int, float, complex, type(None), PurePath, np.generic, slic
 OWN_CODE = "the user's own code"  # in a description wherever that is met
 STOCK = ("torch", "torchvision", "timm", "xaikit")  # whose layers read only their attributes
 _INTERNALS = frozenset(vars(nn.Module()))
+_WEIGHTS_AND_HOOKS = (
+    *("_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks"),
+    *("_backward_pre_hooks", "_backward_hooks"),
+)
 
 
 def identify(*things: Any) -> str:
@@ -124,14 +128,13 @@ def _members(thing: Any, thorough: bool) -> Iterable:
 def _layer(layer: nn.Module) -> tuple:
     """One module, apart from its submodules."""
     values = {} if isinstance(layer, SizeCheck) else vars(layer)
-    attributes = [item for item in values.items() if item[0] not in _INTERNALS]
-    weights = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
-    hooks = [layer._forward_pre_hooks, layer._forward_hooks]
-    hooks += [layer._backward_pre_hooks, layer._backward_hooks]
-    forward = None if isinstance(layer, torch.jit.ScriptModule) else type(layer).forward
-    functions = [hook for group in hooks for hook in group.values()]
+    names = [name for name in values if name not in _INTERNALS]
     children = [name for name, _ in layer._modules.items()]
-    return type(layer), forward, *children, *attributes, *weights, *functions
+    forward = None if isinstance(layer, torch.jit.ScriptModule) else type(layer).forward
+    members = [type(layer), forward, str(children + names), *map(values.get, names)]
+    for group in _WEIGHTS_AND_HOOKS:
+        members += getattr(layer, group).values()
+    return tuple(members)
 
 
 def _code(code: CodeType, scope: dict[str, Any], thorough: bool) -> tuple:
