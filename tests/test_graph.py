@@ -82,6 +82,8 @@ def test_multihead_attention_is_opened():
         lambda s, x: torch.cat([x, x]).split(len(x))[1],
         lambda s, x: x + torch.zeros(x.shape[0], 1, 1, 1, device=x.device),
         lambda s, x: x.flatten(2).view_as(x).to(x.dtype).contiguous(),
+        lambda s, x: x.repeat(1, 43, 1, 1).view(x.shape[0], 43, 8, 4, 4).mean(1),
+        lambda s, x: torch.cat([x, x[:1]])[: x.shape[0] + 1][:-1],
         lambda s, x: F.dropout2d(x, training=s.training),
     ],
 )

@@ -44,7 +44,7 @@ def score_all(e: Explanation, metrics: Sequence[Method], sign: Sign) -> Tensor:
 
     inputs = {
         "heatmap": e.heatmap(sign),
-        "relevance": e.relevance(),
+        "relevance": e.relevance() if any("relevance" in m.inputs for m in metrics) else None,
         "attribution": e.attribution,
         "mask": e.masks,
         "model": e.model,

@@ -1,6 +1,7 @@
 """A network's graph, checked against the network."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -27,16 +28,12 @@ def capture(net: nn.Module, example: Tensor, pick: Callable = lambda result: res
     """
     try:
         with trial_run():
-            graph = _carried_graph(net)
-            if graph is None:
-                net(example.clone())  # some networks fill a cache in their first call
-                graph = import_program(*export(private_copy(net), example, pick), net)
-            run(graph, channels_last(example), hook=_note_shape)
-            name_activations(graph)
-            outputs = run(graph, channels_last(example))
-            expected = pick(net(example.clone()))  # last, so that hooks end on real tensors
-            if not (gap := difference(outputs, expected)) <= TOLERANCE:
-                raise RuntimeError(f"its graph gives other outputs, by {gap:.1e} of their scale")
+            if graph := _carried_graph(net):
+                return _checked(graph, net, example, pick)
+            net(example.clone())  # some networks fill a cache in their first call
+            with suppress(Exception):
+                return _checked(_exported(net, example, pick, symbolic=False), net, example, pick)
+            return _checked(_exported(net, example, pick, symbolic=True), net, example, pick)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         if "DataDependent" in type(error).__name__:
@@ -46,6 +43,19 @@ def capture(net: nn.Module, example: Tensor, pick: Callable = lambda result: res
             "Guided Backprop and Deconvolution need one; the other gradient, CAM and perturbation "
             "explainers do not."
         ) from error
+
+
+def _exported(net: nn.Module, example: Tensor, pick: Callable, symbolic: bool) -> fx.Graph:
+    return import_program(*export(private_copy(net), example, pick, symbolic), net)
+
+
+def _checked(graph: fx.Graph, net: nn.Module, example: Tensor, pick: Callable) -> fx.Graph:
+    run(graph, channels_last(example), hook=_note_shape)
+    name_activations(graph)
+    outputs = run(graph, channels_last(example))
+    expected = pick(net(example.clone()))  # last, so that hooks end on real tensors
+    if not (gap := difference(outputs, expected)) <= TOLERANCE:
+        raise RuntimeError(f"its graph gives other outputs, by {gap:.1e} of their scale")
     return graph
 
 

@@ -16,14 +16,15 @@ from torch.fx.traceback import annotate, preserve_node_meta
 from xaikit.graph.layers import BorderConv2d
 from xaikit.graph.walk import tensors_in
 
-BATCH = 43  # no layer has a multiple of it for a size, so that `len(x)` can be recognised
+BATCH = 43  # few layers have a multiple of it for a size, so the batch size can be recognised
 
 
-def export(net: nn.Module, example: Tensor, pick: Callable) -> tuple[Any, Any]:
+def export(net: nn.Module, example: Tensor, pick: Callable, symbolic: bool) -> tuple[Any, Any]:
     """The exported program of `pick(net(x))`, and that result, which shows its structure.
 
     Each node's `meta["custom"]` names its module under "scope". After each call of a module
     stands an alias of its output, with the name under "output_of". `net` is left with hooks.
+    The batch size is `BATCH` or, at twice the cost, a symbol.
     """
     for name, module in net.named_modules():
         forward = _plain_forward(module) or module.forward
@@ -42,7 +43,7 @@ def export(net: nn.Module, example: Tensor, pick: Callable) -> tuple[Any, Any]:
             return tensors_in(results[0])
 
     inputs = (example.new_empty(BATCH, *example.shape[1:]),)
-    any_batch = ({0: torch.export.Dim.AUTO},)
+    any_batch = ({0: torch.export.Dim.AUTO},) if symbolic else None
     with _silence(), preserve_node_meta():
         program = torch.export.export(Picked(), inputs, dynamic_shapes=any_batch, strict=False)
     return program, results[0]

@@ -45,7 +45,7 @@ def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
     (x,) = graph.find_nodes(op="placeholder")
     next(iter(graph.nodes)).prepend(x)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
-        if str(x.meta["value"].shape[0]) == str(BATCH):  # Python asked for len(x)
+        if str(x.meta["value"].shape[0]) == str(BATCH):  # `len(x)` fixes even a symbol
             node.args = map_aggregate(node.args, partial(_any_batch, node))
         if not _compute_now(node):
             _make_out_of_place(node)
@@ -82,7 +82,7 @@ def _make_constant(node: fx.Node, value: Any) -> None:
 
 
 def _any_batch(user: fx.Node, value: Any) -> Any:
-    """`x.view(len(x), -1)` must not fix the batch size."""
+    """A multiple of the batch size, as in `x.view(len(x), -1)`, is computed from the input."""
     if not isinstance(value, int) or not value or value % BATCH:
         return value
     batch = insert(user, aten.sym_size.int, input_node(user.graph), 0)

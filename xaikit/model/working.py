@@ -1,5 +1,6 @@
 """The private copy of a model, which explainers and metrics are handed."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -48,7 +49,6 @@ class WorkingCopy(Model):
         self.fast_graph: fx.Graph | None = None
         self.last_stage: str | None = None  # once a class activation map has looked for it
         self._graph: fx.Graph | str | None = None  # or why there is none
-        self._has_tried_fast_graph = False
         self.takes_channels_last = self.is_frozen = False
 
         self._check_statistics()
@@ -143,9 +143,8 @@ class WorkingCopy(Model):
 
     def expect(self, passes: float) -> None:
         """Get ready for so many images' passes: build the fast copy, if they will repay it."""
-        repays = passes * self.activation_bytes > BREAK_EVEN * len(list(self.net.modules()))
-        if repays and not self._has_tried_fast_graph:
-            self._has_tried_fast_graph = True
+        if passes > self._break_even:
+            self._break_even = math.inf  # it is tried only once
             with suppress(NotApplicable):
                 graph = optimize(self.graph)
                 self.fast_graph = graph if self._agrees_with(graph) else None
@@ -193,7 +192,7 @@ class WorkingCopy(Model):
         mixes_images = any(norm.running_mean is None for norm in norms)
         size = suitable_size(self.example, activations, sum(weights.values()))
         self.passes = Passes(size, limit=1 if mixes_images else None)
-        self.activation_bytes = sum(activations)
+        self._break_even = BREAK_EVEN * len(list(self.net.modules())) / sum(activations)
         return self.outputs.to_logits(two_sided(scores.detach()))
 
     def _try_shortcuts(self, expected: Tensor, freeze: bool) -> None:
@@ -220,7 +219,7 @@ class WorkingCopy(Model):
 
     def __getstate__(self) -> dict:
         """Graphs do not pickle, and can be made again."""
-        return vars(self) | {"_graph": None, "fast_graph": None, "_has_tried_fast_graph": False}
+        return vars(self) | {"_graph": None, "fast_graph": None}
 
 
 @contextmanager
