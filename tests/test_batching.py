@@ -112,9 +112,10 @@ def test_another_error_is_raised_at_once(sizes):
     assert sizes[-1] == 7
 
 
-def test_a_wider_model_gets_smaller_passes():
+def test_a_wider_model_gets_smaller_passes(monkeypatch):
     def size(width):
         layers = lambda: [nn.Conv2d(3, width, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]  # noqa: E731
         return prepare(seeded(lambda: nn.Sequential(*layers())), (3, 224, 224)).passes.size
 
+    monkeypatch.setattr("xaikit.model.batching.MEMORY", 100_000_000)
     assert size(4) > size(16) > size(512) == 1

@@ -33,8 +33,10 @@ def suitable_size(example: Tensor, activations: list[int], weights: int) -> int:
     else:
         memory = MEMORY
     size = min(memory // sum(activations), 1024 if example.ndim == 2 else 256)
-    if example.is_cpu and example.ndim > 2:  # but large weights take long to read for few images
-        size = min(size, 24, max(CACHE, weights // 8) // max(activations))
+    if example.is_cpu and example.ndim > 2:
+        # Weights are read once in each pass, so large ones want more images, and any want four.
+        cached = max(CACHE, weights // 8) // max(activations)
+        size = min(size, 24, max(4, cached))
     return max(1, size)
 
 

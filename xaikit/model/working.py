@@ -201,7 +201,7 @@ class WorkingCopy(Model):
             self.takes_channels_last, self.is_frozen = True, freeze
             if freeze:
                 self.net.requires_grad_(False).to(memory_format=torch.channels_last)
-                self._pass_as_written(self.example)
+                self._pass_as_written(self.example)  # some networks insist on autograd
             x = self.example.clone().requires_grad_()
             logits = self._pass_as_written(x)
             with suppress(NotApplicable):
