@@ -49,6 +49,7 @@ class WorkingCopy(Model):
         self.fast_graph: fx.Graph | None = None
         self.last_stage: str | None = None  # once a class activation map has looked for it
         self._graph: fx.Graph | str | None = None  # or why there is none
+        self._break_even = math.inf  # the passes that repay a fast copy
         self.takes_channels_last = self.is_frozen = False
 
         self._check_statistics()
