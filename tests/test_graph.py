@@ -14,6 +14,7 @@ import xaikit as xk
 from tests.nets import Net, gap, plain, random, seeded
 from xaikit.axioms import make_twins
 from xaikit.graph import layers
+from xaikit.graph.exporting import BATCH
 from xaikit.graph.operations import ENTRIES, TABLE, operation
 from xaikit.graph.walk import run
 from xaikit.model.cache import prepare
@@ -84,6 +85,7 @@ def test_multihead_attention_is_opened():
         lambda s, x: x.flatten(2).view_as(x).to(x.dtype).contiguous(),
         lambda s, x: x.repeat(1, 43, 1, 1).view(x.shape[0], 43, 8, 4, 4).mean(1),
         lambda s, x: torch.cat([x, x[:1]])[: x.shape[0] + 1][:-1],
+        lambda s, x: x[torch.arange(len(x))],
         lambda s, x: F.dropout2d(x, training=s.training),
     ],
 )
@@ -91,6 +93,22 @@ def test_the_batch_size_is_not_written_into_the_graph(middle):
     net = with_middle(middle)
     assert_graph_is_the_model(net, (3, 16, 16))
     assert_same(net, plain(), ["deeplift"])
+
+
+@pytest.mark.parametrize("cap", [lambda x: x.clamp(max=86), lambda x: F.hardtanh(x, 0, 430)])
+def test_a_value_is_not_taken_for_the_batch_size(cap):
+    net = with_middle(lambda s, x: cap(x))
+    model = prepare(net, (3, 16, 16))
+    bright = model.as_input(1000 * IMAGES[:1])  # far above what the graph was checked with
+    assert gap(run(model.graph, model.graph_input(bright)), model(bright)) < 1e-4
+
+
+def test_a_model_with_as_many_classes_as_the_exported_batch_has_images():
+    head = seeded(lambda: nn.Linear(8, BATCH))
+    net = Net(
+        lambda s, x: s.head(s.body(x).mean((2, 3))).view(-1, BATCH), body=plain()[:6], head=head
+    )
+    assert_graph_is_the_model(net, (3, 16, 16))
 
 
 @pytest.mark.parametrize(

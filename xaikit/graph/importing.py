@@ -46,7 +46,7 @@ def import_program(program: Any, result: Any, net: nn.Module) -> fx.Graph:
     next(iter(graph.nodes)).prepend(x)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         if str(x.meta["value"].shape[0]) == str(BATCH):  # `len(x)` fixes even a symbol
-            node.args = map_aggregate(node.args, partial(_any_batch, node))
+            _free_batch_size(node)
         if not _compute_now(node):
             _make_out_of_place(node)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
@@ -81,8 +81,16 @@ def _make_constant(node: fx.Node, value: Any) -> None:
     node.meta["layer"] = value
 
 
+def _free_batch_size(node: fx.Node) -> None:
+    """Look for the batch size among sizes, as in `x.view(43, -1)`, and not in `x.clamp(0, 43)`."""
+    schema = getattr(node.target, "_schema", None)
+    for i, argument in enumerate(schema.arguments[: len(node.args)] if schema else []):
+        if "int" in str(argument.type) or operation(node) == "arange":
+            node.update_arg(i, map_aggregate(node.args[i], partial(_any_batch, node)))
+
+
 def _any_batch(user: fx.Node, value: Any) -> Any:
-    """A multiple of the batch size, as in `x.view(len(x), -1)`, is computed from the input."""
+    """A multiple of the exported batch size is computed from the input instead."""
     if not isinstance(value, int) or not value or value % BATCH:
         return value
     batch = insert(user, aten.sym_size.int, input_node(user.graph), 0)
