@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,14 @@ import xaikit as xk
 
 # Before torch loads, so that workers do not fight over cores and sums round alike everywhere.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def free_graphs(request):
+    """A graph is a reference cycle, so the weights in it would otherwise pile up for many tests."""
+    yield
+    if request.node.get_closest_marker("slow"):
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
