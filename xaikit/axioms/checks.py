@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from xaikit.axioms.trials import ROUNDING, Candidate, Evidence, Example, Trial
-from xaikit.axioms.twins import make_twins, sibling
+from xaikit.axioms.twins import make_twins
 from xaikit.core.errors import NotApplicable
 from xaikit.graph.layers import per_channel
 from xaikit.graph.nodes import build
 from xaikit.model.outputs import two_sided
-from xaikit.model.working import WorkingCopy
+from xaikit.model.working import WorkingCopy, sibling
 
 FEATURES = 8  # features tried on the model, for each that is put to the explainer
 

@@ -16,8 +16,7 @@ from xaikit.graph.layers import batch_norm, per_channel, with_weights
 from xaikit.graph.nodes import build, call_instead, clone, input_node, insert
 from xaikit.graph.operations import acts_on_channels, consumers, kind, role, sources
 from xaikit.model.cache import prepare
-from xaikit.model.working import WorkingCopy
-from xaikit.model.wrapper import Model
+from xaikit.model.working import WorkingCopy, sibling
 
 aten = torch.ops.aten
 RELU, ADD = aten.relu.default, aten.add.Tensor
@@ -43,11 +42,6 @@ def make_twins(model: nn.Module, example: Tensor | None = None, seed: int = 0) -
             if difference(twin.logits(inputs), expected) <= TOLERANCE:
                 twins[name] = twin
     return twins
-
-
-def sibling(model: WorkingCopy, net: nn.Module, **changes: Any) -> WorkingCopy:
-    """Another network in this model's place."""
-    return WorkingCopy(Model(net, **model.options() | changes), model.shape)
 
 
 def require_equal(model: WorkingCopy, twin: WorkingCopy, inputs: Tensor) -> None:

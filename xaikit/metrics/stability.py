@@ -17,8 +17,7 @@ from xaikit.core.isolation import private_copy
 from xaikit.core.maps import Sign, correlation, image_size, to_heatmap, to_relevance
 from xaikit.core.methods import Range, Seed, metric
 from xaikit.core.randomness import generator
-from xaikit.model.working import WorkingCopy
-from xaikit.model.wrapper import Model
+from xaikit.model.working import WorkingCopy, sibling
 
 YEH = "Yeh et al. 2019, arXiv:1901.09392"
 ADEBAYO = "Adebayo et al. 2018, arXiv:1810.03292"
@@ -120,7 +119,7 @@ def shuffled(model: WorkingCopy, depth: float, seed: int) -> WorkingCopy:
         for weight in weights[::-1][: int(np.ceil(depth * len(weights)))]:
             order = torch.from_numpy(random.permutation(weight.numel()))
             weight.copy_(weight.flatten()[order].view(weight.shape))
-        _SHUFFLED[model] = (depth, seed), WorkingCopy(Model(net, **model.options()), model.shape)
+        _SHUFFLED[model] = (depth, seed), sibling(model, net)
     copy = _SHUFFLED[model][1]
     copy.expect(math.inf if model.fast_graph else 0)
     return copy

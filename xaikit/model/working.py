@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -221,6 +222,11 @@ class WorkingCopy(Model):
     def __getstate__(self) -> dict:
         """Graphs do not pickle, and can be made again."""
         return vars(self) | {"_graph": None, "fast_graph": None}
+
+
+def sibling(model: WorkingCopy, net: nn.Module, **changes: Any) -> WorkingCopy:
+    """Another network in this model's place."""
+    return WorkingCopy(Model(net, **model.options() | changes), model.shape)
 
 
 @contextmanager
