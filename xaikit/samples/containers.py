@@ -100,12 +100,12 @@ class Sample:
     def read(
         self, shape: Shape, framing: Framing | None = None
     ) -> tuple[Tensor, list[tuple[Label, Tensor]]]:
-        """The image, and each object's label and mask at the same size."""
+        """The image, and each object's label and mask at the same size. Safe in threads."""
         if self.fault:
             raise UnreadableSample(self.fault)
-        framing = None if isinstance(self.source, Tensor) else framing
         if isinstance(self.source, Tensor):
-            image, size = self.source, (self.source.shape[-1], self.source.shape[-2:][0])
+            image, framing = self.source, None
+            size = image.shape[-1], image.shape[-2:][0]  # a vector has one side only
         else:
             bands = decode(self.source, shape[0], self.decoding)
             channels = (shape[0] or 3) if len(bands) == 1 else 1  # that each picture becomes
@@ -210,6 +210,8 @@ class Samples:
         return f"<{len(self)} samples: {', '.join(self.names[:6])}{', ...' * (len(self) > 6)}>"
 
     def items(self) -> Iterator[Sample]:
+        """Each member. Those of a torch Dataset are fetched with the global generators seeded,
+        so no other thread may seed these, or draw from them, meanwhile."""
         return map(self._fetch, self._keys)
 
     def all_labels(self) -> Iterator[tuple[str, Label, list[Label]]]:

@@ -1,5 +1,6 @@
 """Bringing a photo and its masks to a model's input size."""
 
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -48,7 +49,8 @@ def frame_mask(
     """A boolean mask of a photo with this width and height, as it lies in the framed photo."""
     picture = Image.fromarray(mask)
     if not (framing and _goes_through(framing, size, is_whole)):
-        return pixels(picture.resize((size[1], size[0]), Image.Resampling.NEAREST))[0] > 0
+        resized = picture.resize((size[1], size[0]), Image.Resampling.NEAREST)
+        return torch.from_numpy(np.asarray(resized.convert("L")) > 0)
     if not framing.is_linear:
         raise XaikitError(
             "Masks and boxes cannot follow the transform, since it depends on what a photo shows, "
@@ -56,8 +58,13 @@ def frame_mask(
             "into the network, and leave resizing, cropping and normalising in the transform."
         )
     picture = picture.resize(photo_size, Image.Resampling.NEAREST).convert("L")
-    padding = framing(Image.new("L", photo_size))
-    return _resized(framing(picture) - padding, size)[0] > 0.5
+    return _resized(framing(picture) - _padding(framing, photo_size), size)[0] > 0.5
+
+
+@lru_cache(maxsize=16)
+def _padding(framing: Framing, photo_size: tuple[int, int]) -> Tensor:
+    """What the transform makes of a black photo: any border that it adds."""
+    return framing(Image.new("L", photo_size))
 
 
 def _goes_through(framing: Framing, size: Shape, is_whole: bool) -> bool:

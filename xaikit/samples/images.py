@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from xaikit.core.errors import Remedy, UnreadableSample, XaikitError
-from xaikit.samples.rasters import Photo, Raster, name_of, opened, read_header, read_raster
+from xaikit.samples.rasters import Photo, Raster, name_of, read_header, read_plain, read_raster
 
 Shape = tuple[int, ...]
 Range = tuple[float, float]
@@ -43,8 +43,8 @@ def photo_size(source: Photo) -> tuple[int, int]:
 
 def decode(source: Photo, channels: int, decoding: Decoding) -> list[Image.Image]:
     """The image upright and on white: one picture in RGB, or one from 0 to 255 for each band."""
-    if channels in (ANY, 1, 3) and decoding.bands is None and read_header(source).is_plain:
-        return [_on_white(source)]
+    if channels in (ANY, 1, 3) and decoding.bands is None and (photo := read_plain(source)):
+        return [_on_white(photo)]
     raster = read_raster(source)
     values, alpha = _bands_and_alpha(source, raster, channels, decoding.bands)
     count = values.shape[2]
@@ -103,13 +103,11 @@ def _is_deep(source: Photo) -> bool | None:
     return None
 
 
-def _on_white(source: Photo) -> Image.Image:
-    with opened(source) as photo:
-        photo = ImageOps.exif_transpose(photo)
-        if photo.has_transparency_data:
-            paper = Image.new("RGBA", photo.size, "white")
-            photo = Image.alpha_composite(paper, photo.convert("RGBA"))
-        return photo.convert("RGB")
+def _on_white(photo: Image.Image) -> Image.Image:
+    if photo.has_transparency_data:
+        paper = Image.new("RGBA", photo.size, "white")
+        photo = Image.alpha_composite(paper, photo.convert("RGBA"))
+    return photo if photo.mode == "RGB" else photo.convert("RGB")
 
 
 def _bands_and_alpha(

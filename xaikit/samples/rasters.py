@@ -1,11 +1,12 @@
 """Opening image files, and reading the numbers in them as they are stored."""
 
+import io
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,7 +14,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffFile
 
 from xaikit.core.errors import UnreadableSample
 
-Photo = Path | BinaryIO | Image.Image
+Photo = Path | io.BytesIO | Image.Image
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
 ORIENTATION, SIDEWAYS = 0x0112, (5, 6, 7, 8)  # the EXIF tag, and its values for a quarter turn
 # Some of these cannot be decoded. They are listed so that such photos are named, not passed over.
@@ -51,8 +52,17 @@ def read_header(source: Photo) -> Header:
     with opened(source) as photo:
         # PNG's own getexif would decode the picture, and a TIFF reports its upright size anyway.
         turned = photo.format != "TIFF" and Image.Image.getexif(photo).get(ORIENTATION) in SIDEWAYS
-        is_deep = photo.mode.startswith(("I", "F")) or _is_cut(photo, source)
+        is_deep = _is_deep(photo, source)
         return Header((photo.height, photo.width) if turned else photo.size, is_deep, not is_deep)
+
+
+def read_plain(source: Photo) -> Image.Image | None:
+    """The upright picture, if it is an ordinary one of 8 bits."""
+    with _tiff_series(source) as series:
+        if series is not None and not _is_plain(series):
+            return None
+    with opened(source) as photo:
+        return None if _is_deep(photo, source) else ImageOps.exif_transpose(photo)
 
 
 def read_raster(source: Photo) -> Raster:
@@ -78,7 +88,7 @@ def opened(source: Photo) -> Iterator[Image.Image]:
             yield source
             return
         formats = [kind for end, kind in Image.registered_extensions().items() if end in SUFFIXES]
-        with Image.open(source, formats=formats) as picture:
+        with Image.open(_own_file(source), formats=formats) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield picture
@@ -125,6 +135,10 @@ def _from_pillow(source: Photo) -> Raster:
         return Raster(values, has_alpha, 65535 if is_stretched else None)
 
 
+def _is_deep(photo: Image.Image, source: Photo) -> bool:
+    return photo.mode.startswith(("I", "F")) or _is_cut(photo, source)
+
+
 def _is_cut(photo: Any, source: Photo) -> bool:
     """Pillow keeps only the high byte of 16-bit colour."""
     return photo is not source and bool(re.search(r"(RGBA?|LA);16[BLN]", str(photo.tile[:1])))
@@ -154,18 +168,20 @@ def _tiff_series(source: Photo) -> Iterator[Any]:
         if isinstance(source, Image.Image) or _first_bytes(source) not in (b"II", b"MM"):
             yield None
             return
-        with TiffFile(source) as tiff:
+        with TiffFile(_own_file(source)) as tiff:
             yield tiff.series[0]
 
 
-def _first_bytes(source: Path | BinaryIO) -> bytes:
-    if isinstance(source, Path):
-        with open(source, "rb") as file:
-            return file.read(2)
-    source.seek(0)
-    start = source.read(2)
-    source.seek(0)
-    return start
+def _own_file(source: Path | io.BytesIO) -> Path | io.BytesIO:
+    """Threads that read one file in memory must not share its position."""
+    return source if isinstance(source, Path) else io.BytesIO(source.getvalue())
+
+
+def _first_bytes(source: Path | io.BytesIO) -> bytes:
+    if isinstance(source, io.BytesIO):
+        return source.getvalue()[:2]
+    with open(source, "rb") as file:
+        return file.read(2)
 
 
 def _is_plain(series: Any) -> bool:

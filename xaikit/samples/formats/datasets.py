@@ -1,5 +1,6 @@
 """A torch Dataset, whose items are image, (image, label), (image, label, mask) or such a dict."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from xaikit.core.randomness import global_seed
 from xaikit.samples.containers import Label, Pixels, Sample, checked_masks, per_image
 from xaikit.samples.formats.matching import names_for
 from xaikit.samples.images import FIRST_FEW, Decoding, as_inputs, as_tensor, scaled, spread
+
+_TURN = threading.RLock()  # threads share the global generators, and a Dataset's open files
 
 
 def describe(dataset: Any) -> tuple[list[str], list[str] | None]:
@@ -52,7 +55,7 @@ def listed_labels(dataset: Any, decoding: Decoding) -> list[Label] | None:
 
 def read_item(dataset: Any, index: int, decoding: Decoding) -> Sample:
     try:
-        with global_seed(index):  # a random transform must give the same image every time
+        with _TURN, global_seed(index):  # a random transform must give the same image every time
             item = dataset[index]
     except OSError as error:
         return Sample(Path(str(index)), fault=f"Cannot read item {index} of the dataset: {error}")
