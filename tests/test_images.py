@@ -10,7 +10,7 @@ import xaikit as xk
 from xaikit.core.errors import UnreadableSample
 from xaikit.samples.containers import Sample
 from xaikit.samples.framing import frame_mask
-from xaikit.samples.images import Decoding, as_inputs, decode, photo_size
+from xaikit.samples.images import Decoding, as_inputs, decode, size_of
 
 T = Image.Transpose
 # How an upright picture is stored under each EXIF orientation.
@@ -30,7 +30,7 @@ def test_photos_are_turned_upright(tmp_path, orientation, suffix):
     exif[0x0112] = orientation
     Image.fromarray(pixels).transpose(STORED[orientation]).save(path, exif=exif)
     assert np.array_equal(decode(path, 3, Decoding())[0], pixels)
-    assert photo_size(path) == (6, 4)
+    assert size_of(path) == (6, 4)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import xaikit as xk
 from xaikit.core.errors import UnreadableSample
-from xaikit.samples.images import Decoding, decode, photo_size
+from xaikit.samples.images import Decoding, decode, size_of
 
 HEIGHT, WIDTH = 10, 14
 
@@ -73,7 +73,7 @@ def test_twelve_bits_are_asked_for_and_then_kept(tmp_path, name, write, bands):
     with pytest.raises(xk.XaikitError, match=found):
         xk.load_samples(tmp_path)
     assert read(path, bands, value_range=(0, 4095)) == pytest.approx(values / 4095, abs=1e-6)
-    assert photo_size(path) == (WIDTH, HEIGHT)
+    assert size_of(path) == (WIDTH, HEIGHT)
 
 
 def test_sixteen_bit_colour_as_opencv_writes_it(tmp_path):
@@ -174,7 +174,7 @@ def test_bands_are_turned_upright_as_pillow_turns_photos(tmp_path, orientation):
     values = values.swapaxes(0, 1) if orientation > 4 else values
     tifffile.imwrite(bands := tmp_path / "bands.tif", values, extratags=tags)
     tifffile.imwrite(photo := tmp_path / "photo.tif", values[..., :3], extratags=tags)
-    assert photo_size(bands) == (WIDTH, HEIGHT)
+    assert size_of(bands) == (WIDTH, HEIGHT)
     assert np.array_equal(read(bands, 4)[..., :3], read(photo, 3))
 
 

@@ -78,3 +78,31 @@ def test_a_box_covers_the_pixels_between_its_edges():
 def test_annotations_that_do_not_fit_are_refused(fields, cause):
     with pytest.raises(UnreadableSample, match=cause):
         Sample(Image.new("RGB", (12, 8)), **fields).read((3, 4, 4))
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
+def test_a_list_of_comparisons_selects_whatever_their_type(kind):
+    samples = xk.Samples(torch.zeros(3, 1, 2, 2), names=list("abc"))
+    assert samples[[label == 7 for label in kind([5, 6, 7])]].names == ["c"]
+    with pytest.raises(xk.XaikitError, match="2 of True or False for 3 images"):
+        samples[[label == 7 for label in kind([6, 7])]]
+
+
+def test_names_must_differ_as_text():
+    with pytest.raises(xk.XaikitError, match="different names"):
+        xk.Samples(torch.zeros(2, 1, 2, 2), names=[1, "1"])
+
+
+def test_label_map_takes_numpys_numbers_and_refuses_what_is_no_class():
+    kitten = xk.load_samples(label_map={"tiger cat": np.int64(3)})["kitten"]
+    assert torch.equal(kitten.labels, torch.tensor([3]))
+    for wrong in ({"tiger cat": [1, 2]}, ["tabby"]):
+        with pytest.raises(xk.XaikitError, match="label_map"):
+            xk.load_samples(label_map=wrong)
+
+
+def test_the_bundled_photos_do_not_ignore_arguments():
+    plain, reversed_ = (xk.load_samples(bands=x)[0].images for x in (None, [2, 1, 0]))
+    assert torch.equal(reversed_, plain.flip(1))
+    with pytest.raises(xk.XaikitError, match="are for mask files"):
+        xk.load_samples(mask_values=[2])

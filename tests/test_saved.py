@@ -175,3 +175,9 @@ def test_later_changes_to_the_folder_are_named(shapes):
         (folder / "samples.json").write_text(text)
         with pytest.raises(xk.XaikitError, match=message):
             xk.load_samples(folder)
+
+
+def test_a_class_folders_name_that_is_not_utf_8_is_saved():
+    samples = xk.Samples(torch.zeros(1, 3, 4, 4), "caf\udce9", names=["\udce9"])
+    folder, unusable = save_samples(samples, Path("kept"), str, {})
+    assert (xk.load_samples(folder).labels, unusable) == (["caf\udce9"], [])

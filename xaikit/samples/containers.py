@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xaikit.core.errors import Remedy, UnreadableSample, XaikitError, unknown
+from xaikit.core.errors import Remedy, UnreadableSample, XaikitError, printable, unknown
 from xaikit.samples.framing import Framing, frame_mask, frame_photo
 from xaikit.samples.images import (
     ANY,
@@ -20,6 +20,7 @@ from xaikit.samples.images import (
     as_inputs,
     as_tensor,
     decode,
+    size_of,
 )
 from xaikit.samples.rasters import Photo
 
@@ -104,8 +105,7 @@ class Sample:
         if self.fault:
             raise UnreadableSample(self.fault)
         if isinstance(self.source, Tensor):
-            image, framing = self.source, None
-            size = image.shape[-1], image.shape[-2:][0]  # a vector has one side only
+            image, size, framing = self.source, size_of(self.source), None
         else:
             bands = decode(self.source, shape[0], self.decoding)
             channels = (shape[0] or 3) if len(bands) == 1 else 1  # that each picture becomes
@@ -133,7 +133,7 @@ class Sample:
 class Samples:
     """Images (N, C, H, W) in [0, 1], with optional labels (N) and masks (N, H, W).
 
-    Index it by position, slice, name, or a list of those: `samples[:8]`, `samples["dog"]`.
+    Index it by slice, position, name, or a list of those or of booleans: `samples["dog"]`.
     `classes` names the integer labels, where they are not the model's own indices.
     """
 
@@ -150,14 +150,14 @@ class Samples:
     ) -> None:
         images = as_inputs(images)
         count = len(images)
-        if names is not None and not len(set(names)) == len(names) == count:
+        self.names = [printable(str(name)) for name in (range(count) if names is None else names)]
+        if not len(set(self.names)) == len(self.names) == count:
             raise XaikitError(f"{count} images need {count} different names.")
         objects: list[tuple[Annotation, ...]] = [()] * count
         if masks is not None:
             drawn = checked_masks(masks, (count, *images.shape[2:]))
             objects = [(Pixels(mask.numpy()),) for mask in drawn]
         items = list(map(Sample, images, per_image(labels, count, "labels"), objects))
-        self.names = [str(name) for name in (range(count) if names is None else names)]
         self.classes = class_names(classes)
         self._fetch: Callable[[Any], Sample] = _itself
         self._keys: Sequence[Any] = items
@@ -188,9 +188,11 @@ class Samples:
         if isinstance(index, slice):
             chosen: Sequence[int] = everything[index]
         else:
-            keys = np.atleast_1d(np.asarray(index, dtype=object)).tolist()
+            keys = as_list(index)
             if keys and isinstance(keys[0], bool):
-                keys = [i for i, keep in zip(everything, keys, strict=True) if keep]
+                if len(keys) != len(self):
+                    raise XaikitError(f"Got {len(keys)} of True or False for {len(self)} images.")
+                keys = [i for i in everything if keys[i]]
             chosen = [self._find(key) if isinstance(key, str) else everything[key] for key in keys]
         names, members = [self.names[i] for i in chosen], [self._keys[i] for i in chosen]
         part = Samples.lazy(names, self._fetch, self.classes, members)
@@ -279,13 +281,18 @@ def union(masks: list[Tensor], image: Tensor) -> Tensor:
     return torch.stack(masks).any(0) if masks else torch.zeros(image.shape[1:], dtype=torch.bool)
 
 
+def as_list(values: Any) -> list[Any]:
+    """One value or several as Python's own, even from arrays or from tensors on any device."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    values = values if isinstance(values, list | tuple | range) else [values]
+    return [value.item() if hasattr(value, "item") else value for value in values]
+
+
 def per_image(values: Any, count: int, what: str) -> list[Label]:
     """One label for each image. A single one serves them all."""
-    values = values.tolist() if hasattr(values, "tolist") else values
-    values = list(values) if isinstance(values, list | tuple | range) else [values]
+    values = as_list(values)
     if len(values) not in (1, count):
         raise XaikitError(f"Got {len(values)} {what} for {count} images; give one, or one each.")
-    values = [value.item() if hasattr(value, "item") else value for value in values]
     values = [int(v) if isinstance(v, float | bool) and v % 1 == 0 else v for v in values]
     for value in values:
         if not isinstance(value, Label):

@@ -36,8 +36,10 @@ class Decoding:
     uses_16_bits: bool = False  # the set's other images show it, even if this one is dark
 
 
-def photo_size(source: Photo) -> tuple[int, int]:
-    """The upright photo's width and height, without decoding it."""
+def size_of(source: Photo | Tensor) -> tuple[int, int]:
+    """The width and height of a tensor, or of the upright photo without decoding it."""
+    if isinstance(source, Tensor):
+        return source.shape[-1], source.shape[-2:][0]  # a vector has one side only
     return read_header(source).size
 
 

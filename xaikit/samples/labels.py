@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xaikit.core.errors import Remedy, XaikitError
-from xaikit.samples.containers import Label, Sample
+from xaikit.samples.containers import Label, Sample, per_image
 from xaikit.samples.formats import voc, yolo
 from xaikit.samples.formats.common import Record
 from xaikit.samples.formats.matching import existing
@@ -79,6 +79,14 @@ class Labels:
             return True
         places, labels = map(set, zip(*pairs, strict=True))
         return len(folders) > 1 and len(places) == len(labels) == len(pairs)
+
+
+def as_label_map(label_map: Any) -> dict[str, Label]:
+    """The user's `label_map`."""
+    if not isinstance(label_map, Mapping | None):
+        raise XaikitError(f'label_map is a dict such as {{"cat": "tabby"}}, not {label_map!r}.')
+    pairs = (label_map or {}).items()
+    return {str(old): per_image([new], 1, "values of label_map")[0] for old, new in pairs}
 
 
 def describe_classes(classes: Any) -> yolo.Description:

@@ -33,8 +33,8 @@ from xaikit.samples.formats.mask_files import open_mask
 from xaikit.samples.formats.masks import as_values
 from xaikit.samples.formats.matching import existing, match, names_for, refuse_namesakes, split
 from xaikit.samples.formats.table import read_table
-from xaikit.samples.images import CHECKED, FIRST_FEW, Decoding, settle_range, spread
-from xaikit.samples.labels import FOLDERS, Labels, describe_classes
+from xaikit.samples.images import CHECKED, FIRST_FEW, Decoding, settle_range, size_of, spread
+from xaikit.samples.labels import FOLDERS, Labels, as_label_map, describe_classes
 
 
 def load_samples(
@@ -76,12 +76,12 @@ def load_samples(
         raise XaikitError("Give mask_values or mask_threshold, not both.")
     described = describe_classes(classes)
     options = Options(described, boxes, as_columns(columns), as_values(mask_values), mask_threshold)
-    mapping = {str(old): new for old, new in (label_map or {}).items()}
-    labels = Labels(mapping, described.names or None)
+    labels = Labels(as_label_map(label_map), described.names or None)
     # What all the samples have in common.
-    blank = Sample(Path(), is_whole=resize == "whole", decoding=_decoding(value_range, bands))
+    template = Sample(Path(), is_whole=resize == "whole", decoding=_decoding(value_range, bands))
     if images is None:
-        return _bundled(annotations, labels)
+        _check_used(options, "bundled")
+        return _bundled(annotations, labels, replace(template, is_whole=True))
     if isinstance(images, str | os.PathLike | Image.Image):
         images = [images]
     if isinstance(images, Samples) or hasattr(images, "shape") and not hasattr(images, "str"):
@@ -100,14 +100,14 @@ def load_samples(
         if source is None and len(places) == 1:
             if saved.is_saved(places[0]):
                 _check_used(options, "saved")
-                return _from_saved(places[0], labels, blank)
+                return _from_saved(places[0], labels, template)
             if saved.is_photos_and_table(places[0]):
                 places, source = [places[0] / "photos"], places[0] / saved.TABLE
-        return _from_files(places, source, options, labels, folders, blank)
+        return _from_files(places, source, options, labels, folders, template)
     if annotations is not None:
         raise XaikitError("Annotations are matched by file name, so give the images as files.")
     _check_used(options, "dataset")
-    return _from_dataset(images, labels, blank)
+    return _from_dataset(images, labels, template)
 
 
 def _check_choice(argument: str, value: Any, choices: list[str]) -> None:
@@ -138,7 +138,7 @@ def _decoding(value_range: Any, bands: Any) -> Decoding:
     return Decoding(value_range, bands)
 
 
-def _bundled(annotations: Any, labels: Labels) -> Samples:
+def _bundled(annotations: Any, labels: Labels, template: Sample) -> Samples:
     if annotations not in (None, "boxes", "masks"):
         raise XaikitError('Give the images too. The bundled photos have "boxes" and "masks".')
     data = Path(str(files("xaikit.data")))
@@ -149,12 +149,12 @@ def _bundled(annotations: Any, labels: Labels) -> Samples:
             if not (mask := data / "masks" / f"{photo.stem}.png").exists():
                 continue
             record = replace(record, objects=(Pixels(open_mask(mask).numbers > 0, record.label),))
-        items[photo.stem] = labels.apply(Sample(photo, is_whole=True), record)
+        items[photo.stem] = labels.apply(replace(template, source=photo), record)
     return Samples.of(items)
 
 
-def _from_saved(folder: Path, labels: Labels, blank: Sample) -> Samples:
-    samples = saved.read_saved(folder, partial(_with_options, labels, blank))
+def _from_saved(folder: Path, labels: Labels, template: Sample) -> Samples:
+    samples = saved.read_saved(folder, partial(_with_options, labels, template))
     saved.warn_of_later_changes(folder)
     if samples.classes and (labels.mapping or labels.names):
         labels.names, samples.classes = labels.names or dict(enumerate(samples.classes)), None
@@ -162,37 +162,37 @@ def _from_saved(folder: Path, labels: Labels, blank: Sample) -> Samples:
     return samples
 
 
-def _with_options(labels: Labels, blank: Sample, sample: Sample) -> Sample:
+def _with_options(labels: Labels, template: Sample, sample: Sample) -> Sample:
     """The arguments of `load_samples` win over what was saved."""
-    given = {name: value for name, value in vars(blank.decoding).items() if value}
+    given = {name: value for name, value in vars(template.decoding).items() if value}
     items: Any = sample.objects
     return replace(
         sample,
         label=labels.translate(sample.label),
         objects=tuple(replace(item, label=labels.translate(item.label)) for item in items),
-        is_whole=sample.is_whole or blank.is_whole,
+        is_whole=sample.is_whole or template.is_whole,
         decoding=replace(sample.decoding, **given),
     )
 
 
-def _from_dataset(dataset: Any, labels: Labels, blank: Sample) -> Samples:
+def _from_dataset(dataset: Any, labels: Labels, template: Sample) -> Samples:
     names, classes = datasets.describe(dataset)
     if classes and labels.mapping and not labels.names:
         labels.names = dict(enumerate(classes))
-    read = partial(datasets.read_item, dataset, decoding=blank.decoding)
+    read = partial(datasets.read_item, dataset, decoding=template.decoding)
     if isinstance(read(0).source, Image.Image):
         count = len(dataset) if isinstance(dataset, list | tuple) else FIRST_FEW
         pictures: Any = [read(i).source for i in spread(range(len(dataset)), count)]
-        blank = replace(blank, decoding=settle_range(pictures, blank.decoding))
-    fetch = partial(_fetch_item, dataset, labels, blank)
+        template = replace(template, decoding=settle_range(pictures, template.decoding))
+    fetch = partial(_fetch_item, dataset, labels, template)
     samples = Samples.lazy(names, fetch, None if labels.mapping else classes)
-    samples.peek = partial(_peek_item, datasets.listed_labels(dataset, blank.decoding), labels)
+    samples.peek = partial(_peek_item, datasets.listed_labels(dataset, template.decoding), labels)
     return samples
 
 
-def _fetch_item(dataset: Any, labels: Labels, blank: Sample, index: int) -> Sample:
-    item = datasets.read_item(dataset, index, blank.decoding)
-    sample = replace(blank, source=item.source, fault=item.fault)
+def _fetch_item(dataset: Any, labels: Labels, template: Sample, index: int) -> Sample:
+    item = datasets.read_item(dataset, index, template.decoding)
+    sample = replace(template, source=item.source, fault=item.fault)
     return labels.apply(sample, Record(item.label, item.objects))
 
 
@@ -206,7 +206,7 @@ def _from_files(
     options: Options,
     labels: Labels,
     folders: str | None,
-    blank: Sample,
+    template: Sample,
 ) -> Samples:
     class_folders, masks = find_photos(places, source)
     photos = list(class_folders)
@@ -241,20 +241,20 @@ def _from_files(
             name = f"{reference} (missing)" if stem in keys else stem
             keys[name] = (places[0] / stem, None, fault)
 
-    blank = replace(blank, decoding=settle_range(photos, blank.decoding))
+    template = replace(template, decoding=settle_range(photos, template.decoding))
     names = [printable(name) for name in keys]
-    samples = Samples.lazy(names, partial(_fetch_file, named, blank), keys=list(keys.values()))
+    samples = Samples.lazy(names, partial(_fetch_file, named, template), keys=list(keys.values()))
     _warn_early(samples, [*range(min(CHECKED, len(photos))), *range(len(photos), len(keys))])
     return samples
 
 
-def _fetch_file(labels: Labels, blank: Sample, key: tuple[Path, Label, Entry | str]) -> Sample:
+def _fetch_file(labels: Labels, template: Sample, key: tuple[Path, Label, Entry | str]) -> Sample:
     """The key has the photo, its folder's label, and its annotations or what is wrong with it."""
     photo, folder_label, entry = key
     record = entry if isinstance(entry, str) else read_entry(entry)
     if isinstance(record, str):
         return Sample(photo, fault=record)
-    return labels.apply(replace(blank, source=photo), record, folder_label)
+    return labels.apply(replace(template, source=photo), record, folder_label)
 
 
 def _folder_labels(
@@ -295,7 +295,7 @@ def _warn_early(samples: Samples, positions: list[int]) -> None:
         try:
             if sample.fault:
                 raise XaikitError(sample.fault)
-            for _ in sample.draw(*saved.size_of(sample.source)):
+            for _ in sample.draw(*size_of(sample.source)):
                 pass
         except XaikitError as error:
             problems.append(f"\n  {name}: {error}")

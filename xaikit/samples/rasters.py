@@ -120,8 +120,8 @@ def _naming_errors(source: Photo) -> Iterator[None]:
 
 def _from_pillow(source: Photo) -> Raster:
     with opened(source) as photo:
-        if _is_cut(photo, source):
-            return _sixteen_bit_colour(source)
+        if _is_16_bit_colour(photo, source):
+            return _read_16_bit_colour(source)
         # Pillow stretches a PGM file's declared range to 16 bits.
         is_stretched = any(x[0].startswith("ppm") for x in getattr(photo, "tile", ()))
         photo = ImageOps.exif_transpose(photo)
@@ -136,15 +136,15 @@ def _from_pillow(source: Photo) -> Raster:
 
 
 def _is_deep(photo: Image.Image, source: Photo) -> bool:
-    return photo.mode.startswith(("I", "F")) or _is_cut(photo, source)
+    return photo.mode.startswith(("I", "F")) or _is_16_bit_colour(photo, source)
 
 
-def _is_cut(photo: Any, source: Photo) -> bool:
+def _is_16_bit_colour(photo: Any, source: Photo) -> bool:
     """Pillow keeps only the high byte of 16-bit colour."""
     return photo is not source and bool(re.search(r"(RGBA?|LA);16[BLN]", str(photo.tile[:1])))
 
 
-def _sixteen_bit_colour(source: Photo) -> Raster:
+def _read_16_bit_colour(source: Photo) -> Raster:
     """Decoded twice: told that the bytes are in the other order, Pillow keeps the low ones."""
     other_order = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
     with opened(source) as photo:

@@ -29,7 +29,7 @@ from xaikit.core.errors import UnreadableSample, XaikitError
 from xaikit.samples.containers import Annotation, Box, Label, Pixels, Sample, Samples
 from xaikit.samples.formats.common import Fractions, read_bytes, reading
 from xaikit.samples.formats.matching import files_in
-from xaikit.samples.images import Decoding, photo_size
+from xaikit.samples.images import Decoding, size_of
 from xaikit.samples.rasters import SUFFIXES, opened, read_raster
 
 FORMAT = 1
@@ -56,18 +56,13 @@ def save_samples(
             shutil.rmtree(folder)
             raise
     except OSError as error:
-        raise XaikitError(f"Cannot save in {folder}: {error.strerror}.") from error
+        raise XaikitError(f"Cannot save in {folder}: {error.strerror or error}.") from error
 
 
 def unused(name: str, is_taken: Callable[[str], bool]) -> str:
     """The first of name, name-2, name-3, ... that is free."""
     names = (name if n == 1 else f"{name}-{n}" for n in count(1))
     return next(x for x in names if not is_taken(x))
-
-
-def size_of(source: Any) -> tuple[int, int]:
-    """The width and height of a tensor or an upright photo."""
-    return (source.shape[2], source.shape[1]) if isinstance(source, Tensor) else photo_size(source)
 
 
 def as_box_or_pixels(item: Annotation, size: tuple[int, int]) -> Box | Pixels:
@@ -99,7 +94,7 @@ def _write_set(samples: Samples, folder: Path, label_text: Callable, extra: dict
         for label, edges in boxes:  # the apostrophe keeps a spreadsheet from running a name
             text = re.sub(r"^(?=[-=+@])", "'", label_text(label))
             rows.append([f"photos/{entry['file']}", text, *edges])
-    with open(folder / TABLE, "w", newline="", encoding="utf-8-sig") as table:
+    with open(folder / TABLE, "w", newline="", encoding="utf-8-sig", errors="replace") as table:
         csv.writer(table).writerows(rows)
     index = {MARK: FORMAT, "classes": samples.classes, TABLE: _table_digest(folder), **extra}
     (folder / INDEX).write_text(json.dumps(index | {"samples": entries}, indent=1))
@@ -148,7 +143,8 @@ def _as_file(source: Any) -> tuple[bytes, str]:
     is_tensor = isinstance(source, Tensor)
     values = source.permute(1, 2, 0).numpy() if is_tensor else read_raster(source).values
     kind = "rgb" if values.shape[2] == 3 else "minisblack"
-    values, file = values[..., 0] if values.shape[2] == 1 else values, io.BytesIO()
+    values = values[..., 0] if values.shape[2] == 1 else values
+    file = io.BytesIO()
     if values.dtype == np.uint8:
         Image.fromarray(values).save(file, "png")
         return file.getvalue(), ".png"
@@ -213,10 +209,8 @@ def _fetch(folder: Path, adjust: Callable[[Sample], Sample], entry: dict) -> Sam
             source = _read_tensor(file) if entry["is_tensor"] else file
             objects = tuple(_read_object(folder, item) for item in entry["objects"])
             decoding = Decoding(**{k: _frozen(value) for k, value in entry["decoding"].items()})
-            size = _frozen(entry["size"])
-            sample = Sample(
-                source, entry["label"], objects, size, None, entry["is_whole"], decoding
-            )
+            label, size, is_whole = entry["label"], _frozen(entry["size"]), entry["is_whole"]
+            sample = Sample(source, label, objects, size, is_whole=is_whole, decoding=decoding)
     except XaikitError as error:
         sample = Sample(file, fault=str(error))
     return adjust(sample)

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 from xaikit.core.errors import XaikitError
 from xaikit.core.randomness import global_seed
-from xaikit.samples.containers import Label, Pixels, Sample, checked_masks, per_image
+from xaikit.samples.containers import Label, Pixels, Sample, as_list, checked_masks, per_image
 from xaikit.samples.formats.matching import names_for
 from xaikit.samples.images import FIRST_FEW, Decoding, as_inputs, as_tensor, scaled, spread
 
@@ -79,12 +79,12 @@ def read_item(dataset: Any, index: int, decoding: Decoding) -> Sample:
 
 def _single_class(label: Any) -> Label:
     """The class that a label names. A regressor's value names none, and several flags not one."""
-    values = label.tolist() if hasattr(label, "tolist") else label
-    if isinstance(values, list | tuple) and len(values) > 1:
+    values = as_list(label)
+    if len(values) > 1:
         is_one_hot = values.count(1) == 1 and values.count(0) == len(values) - 1
         return values.index(1) if is_one_hot else None
-    (value,) = values if isinstance(values, list | tuple) and values else [values]
-    return None if isinstance(value, float) and value % 1 else per_image(value, 1, "labels")[0]
+    is_value = any(isinstance(value, float) and value % 1 for value in values)
+    return None if is_value else per_image(values, 1, "labels")[0]
 
 
 def _as_input(image: Tensor, decoding: Decoding) -> Tensor:
