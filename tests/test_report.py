@@ -70,7 +70,7 @@ def test_canonization_is_compared_in_pairs_and_rounding_is_no_difference(tmp_pat
 
 def test_the_curves_enclose_the_metrics_areas(tmp_path, shapes_model, shapes, monkeypatch):
     figures = []
-    monkeypatch.setattr(report, "embed", lambda figure, kind: figures.append(figure))
+    monkeypatch.setattr(report.pages, "embed", lambda figure, kind: figures.append(figure))
     xk.make_report(shapes_model, shapes, "grad_cam", "relevance_gain", tmp_path, steps=4)
     means = xk.load_scores(tmp_path).groupby("explainer")["value"].mean()
     for ax, name in zip(figures[2].axes, ["grad_cam", "center"], strict=True):

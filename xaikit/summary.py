@@ -10,11 +10,11 @@ import pandas as pd
 from xaikit.core.errors import XaikitError, unknown
 from xaikit.core.latex import wide_table
 from xaikit.core.statistics import LEVEL, holm, interval, paired_test
-from xaikit.core.tables import ARROWS, Table, for_output, notes_as_html, number, p_text
+from xaikit.core.tables import ARROWS, Table, notes_as_html, number, p_text
 from xaikit.evaluation.plan import CLASSES, COLUMNS
 from xaikit.evaluation.registry import CONTROLS, resolve
 
-__all__ = ["ARROWS", "LEVEL", "Summary", "Table", "for_output", "holm", "interval"]
+__all__ = ["ARROWS", "LEVEL", "Summary", "Table", "holm", "interval"]
 __all__ += ["notes_as_html", "number", "paired_test", "summarize"]
 
 KEYS = ["model", "metric", "explainer"]
@@ -32,7 +32,8 @@ class Summary(Table):
 
     def _blocks(self) -> list[str]:
         """The columns that tell rows apart, beside the metric and the explainer."""
-        return ["model"] * (self["model"].nunique() > 1) + (self._groups() or [])
+        models = ["model"] if self["model"].nunique() > 1 else []
+        return models + (self._groups() or [])
 
     def readable(self) -> pd.DataFrame:
         """The table as it is displayed, in text."""

@@ -83,6 +83,7 @@ def load_inputs(
     from xaikit.cli import arguments
     from xaikit.model.checkpoints import find_code, open_model
     from xaikit.model.zoo import BUNDLED
+    from xaikit.samples.images import spread
 
     if model is None and (images or weights):
         raise XaikitError("Say which model to explain, as in --model resnet18.")
@@ -121,6 +122,6 @@ def load_inputs(
             "mask_threshold": mask_threshold,
         }
         samples = xk.load_samples(images, annotations, mapping, **reading)
-    if limit and limit < len(samples):
-        samples = samples[[i * len(samples) // limit for i in range(limit)]]
+    if limit:
+        samples = samples[spread(range(len(samples)), limit)]
     return net, samples

@@ -7,11 +7,12 @@ import pandas as pd
 
 from xaikit.analysis.hurdles import HURDLES, failures
 from xaikit.core.methods import Method
-from xaikit.core.tables import p_text
+from xaikit.core.statistics import LEVEL, holm, paired_test
+from xaikit.core.tables import number, p_text
 from xaikit.metrics.removal import relevance_gain
-from xaikit.summary import LEVEL, holm, number, paired_test
 
 Rows = list[dict[Any, Any]]  # of a summary, the best first
+VERDICTS = {"better": "beats", "worse": "loses to", "unclear": "has no clear gap to"}
 
 
 def conclusions(
@@ -21,7 +22,7 @@ def conclusions(
 
     Faithfulness decides, among the explainers that pass the hurdles, as in `recommend`.
     """
-    plain = pd.DataFrame(dict(scores.items()))  # pandas would copy attrs at every step
+    plain = pd.DataFrame(scores)  # without attrs, which pandas would copy attrs at every step
     return {
         str(name): _conclusion(plain[plain["model"] == name], rows, metrics)
         for name, rows in pd.DataFrame(summary).groupby("model", sort=False)
@@ -95,8 +96,7 @@ def _lead(row: dict[Any, Any], summary: pd.DataFrame) -> str:
     if pd.isna(row["p"]):
         return f"{text}."
     control = summary.set_index(["metric", "explainer"])["mean"][row["metric"], row["control"]]
-    wording = {"better": "beats", "worse": "loses to", "unclear": "has no clear gap to"}
     return (
-        f"{text}, and {wording[row['verdict']]} the best control, {row['control']}, "
+        f"{text}, and {VERDICTS[row['verdict']]} the best control, {row['control']}, "
         f"with {number(control)} ({p_text(row['p'])})."
     )

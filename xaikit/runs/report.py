@@ -6,28 +6,20 @@ from collections.abc import Iterator
 from itertools import combinations, product
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 
+from xaikit.analysis import pages
 from xaikit.analysis.curves import draw_curves
-from xaikit.analysis.pages import embed
 from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.core.methods import Method
+from xaikit.core.statistics import LEVEL, holm, interval, paired_test
+from xaikit.core.tables import ARROWS, Table, number
 from xaikit.evaluation.batch import Batch
 from xaikit.evaluation.plan import Plan
 from xaikit.plots import plot_scores, show, show_scored, spread
 from xaikit.samples.containers import Samples
-from xaikit.summary import (
-    ARROWS,
-    LEVEL,
-    Summary,
-    Table,
-    holm,
-    interval,
-    number,
-    paired_test,
-)
+from xaikit.summary import Summary
 
 SAME = "the same"
 EXAMPLES = 3  # at each end
@@ -40,16 +32,16 @@ FOLDERS = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[\\/]+(?:[^\\/:\n]*[^\\/:\s'
 def render(scores: pd.DataFrame, summary: Summary, plan: Plan, samples: Samples) -> str:
     """The page. Its curves and examples explain a few of the images afresh."""
     settings, problems = scores.attrs["settings"], scores.attrs["problems"]
-    plain = pd.DataFrame(dict(scores.items()))  # pandas would copy attrs at every step
+    plain = pd.DataFrame(scores)  # without attrs, which pandas would copy at every step
     wide = plain.pivot(index="image", columns=["metric", "model", "explainer"], values="value")
     wide = wide.sort_index(axis=1)
     readable = samples[[i for i, name in enumerate(samples.names) if name not in problems]]
     one_pass = min(model.passes.size for model in plan.models.values())
     few = plan.read(_some(readable, max(CURVE_IMAGES, one_pass)))
     pictured = [name for name, model in plan.models.items() if len(model.shape) == 3]
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-    templates.filters["number"] = number
-    return templates.get_template("report.html").render(
+    return pages.render(
+        "report.html",
+        title=f"Explanations of {' and '.join(plan.models)}",
         settings=settings,
         conclusions=scores.attrs["conclusions"],
         record=json.dumps(settings, indent=2, ensure_ascii=False),
@@ -57,7 +49,7 @@ def render(scores: pd.DataFrame, summary: Summary, plan: Plan, samples: Samples)
         problems={name: FOLDERS.sub("", why) for name, why in problems.items()},
         means=side_by_side(summary),
         level=LEVEL,
-        overview=embed(plot_scores(summary), "png"),
+        overview=pages.embed(plot_scores(summary), "png"),
         metrics=[
             {
                 "method": metric,
@@ -141,12 +133,12 @@ def _heatmaps(plan: Plan, model: str, batch: Batch) -> str | None:
         for method, e in found
         if not isinstance(e, NotApplicable)
     }
-    return embed(show(shown, sign=plan.sign), "jpeg") if shown else None
+    return pages.embed(show(shown, sign=plan.sign), "jpeg") if shown else None
 
 
 def _curves(plan: Plan, model: str, batch: Batch) -> str | None:
     try:
-        return embed(draw_curves(plan, batch, model), "png")
+        return pages.embed(draw_curves(plan, batch, model), "png")
     except XaikitError:  # every heatmap is empty, which the tables say
         return None
 
@@ -166,10 +158,11 @@ def _examples(plan: Plan, samples: Samples, wide: pd.DataFrame) -> Iterator[dict
         (e,) = plan.explain(plan.read(samples[list(values.index)]), name, [method])
         if isinstance(e, NotApplicable):
             continue
+        figure = show_scored(e, values.tolist(), 2 * EXAMPLES, plan.sign)
         yield {
             "explainer": method.name,
             "model": name,
             "metric": metric,
             "images": list(zip(e.names, e.captions, strict=True)),
-            "picture": embed(show_scored(e, values.tolist(), 2 * EXAMPLES, plan.sign), "jpeg"),
+            "picture": pages.embed(figure, "jpeg"),
         }

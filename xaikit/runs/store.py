@@ -25,7 +25,7 @@ FORMAT = 2  # of scores.parquet. Version 1 lacks the columns label, prediction a
 PROGRESS = "xaikit-progress.sqlite"
 OUTPUTS = ("scores.parquet", "scores.csv", "settings.json", "report.html")
 FULL = "If the disk is full, make room and run the same again: it resumes."
-DAMAGED = "Its scores cannot be trusted. Choose another output folder, or delete this one."
+ELSEWHERE = "Choose another output folder, or delete this one."
 TABLES = """
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS runs (identity TEXT PRIMARY KEY);
@@ -46,7 +46,7 @@ class Store:
         if self.database.execute("PRAGMA integrity_check").fetchall() != [("ok",)]:
             raise _damaged(self.folder)
         if not self.digests():
-            _refuse_strangers(self.folder)
+            _refuse_to_overwrite(self.folder)
             self.database.execute("DELETE FROM runs")
             return self.accept(identity)
         known = self.database.execute("SELECT identity FROM runs ORDER BY rowid").fetchall()
@@ -67,10 +67,7 @@ class Store:
             self.database.execute("INSERT OR IGNORE INTO runs VALUES (?)", [json.dumps(identity)])
 
     def refusal(self, reason: str) -> XaikitError:
-        return XaikitError(
-            f"{self.folder} holds the scores of another run: {reason}. "
-            "Choose another output folder, or delete this one."
-        )
+        return XaikitError(f"{self.folder} holds the scores of another run: {reason}. {ELSEWHERE}")
 
     def digests(self) -> dict[str, str]:
         """The finished images, each with the hash of what it was when it was scored."""
@@ -95,7 +92,7 @@ class Store:
         return found
 
     def write_scores(self, scores: pd.DataFrame) -> None:
-        plain = pd.DataFrame(dict(scores.items()))
+        plain = pd.DataFrame(dict(scores.items()))  # a copy, without attrs
         about = {"xaikit.format": str(FORMAT), "xaikit.attrs": json.dumps(scores.attrs)}
         parquet = io.BytesIO()
         pq.write_table(pa.Table.from_pandas(plain).replace_schema_metadata(about), parquet)
@@ -139,7 +136,7 @@ def open_store(folder: Path) -> Iterator[Store]:
     except OSError as error:
         raise _cannot_write(folder, error) from error
     if not (file := folder / PROGRESS).exists():
-        _refuse_strangers(folder)
+        _refuse_to_overwrite(folder)
     try:
         with closing(sqlite3.connect(file, timeout=1)) as database:
             database.text_factory = lambda text: text.decode(errors="replace")
@@ -161,15 +158,16 @@ def _checksum(name: str, digest: str, content: bytes) -> bytes:
 
 
 def _damaged(folder: Path) -> XaikitError:
-    return XaikitError(f"{folder / PROGRESS} is damaged. {DAMAGED}")
+    return XaikitError(f"{folder / PROGRESS} is damaged. Its scores cannot be trusted. {ELSEWHERE}")
 
 
 def _cannot_write(place: Path, error: OSError) -> XaikitError:
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return XaikitError(f"Cannot write to {place}: {error.strerror}.{f' {FULL}' * is_full}")
+    cause = f"Cannot write to {place}: {error.strerror}."
+    return XaikitError(f"{cause} {FULL}" if is_full else cause)
 
 
-def _refuse_strangers(folder: Path) -> None:
+def _refuse_to_overwrite(folder: Path) -> None:
     for file in (folder / name for name in OUTPUTS):
         if file.exists():
             raise XaikitError(f"{file} exists, and would be overwritten. Choose another folder.")
