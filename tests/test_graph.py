@@ -16,6 +16,7 @@ from xaikit.axioms import make_twins
 from xaikit.graph import layers
 from xaikit.graph.exporting import BATCH
 from xaikit.graph.operations import ENTRIES, TABLE, operation
+from xaikit.graph.spelling import spelled_out
 from xaikit.graph.walk import run
 from xaikit.model.cache import prepare
 
@@ -203,6 +204,29 @@ def test_an_unknown_operation_raises(middle, called, name):
 def test_an_unknown_operation_stops_a_fold():
     net = with_middle(lambda s, x: s.norm(x).cumprod(1), norm=nn.BatchNorm2d(8))
     assert xk.canonize(net, IMAGES).report.reason[0].endswith("it feeds cumprod")
+
+
+def test_padding_with_zeros_stops_a_fold_however_it_is_written():
+    for pad in (F.pad, torch.constant_pad_nd):
+        net = with_middle(lambda s, x, pad=pad: pad(s.norm(x), [1] * 4), norm=nn.BatchNorm2d(8))
+        assert xk.canonize(net, IMAGES).report.fold.tolist() == ["left"]
+
+
+def test_padding_with_a_negative_value_keeps_its_share_of_relevance():
+    """The padding contributes -2 * -1 and the pixel 1 * 3, so z+ gives the pixel 3 / 5."""
+    layer = seeded(lambda: nn.Conv2d(1, 2, (1, 2), bias=False))
+    layer.weight.data[0] = torch.tensor([-1.0, 3.0])
+    net = Net(lambda s, x: s.layer(F.pad(x.relu(), (1, 0), value=-2)).flatten(1), layer=layer)
+    found = xk.explain(net, torch.ones(1, 1, 1, 1), "lrp_epsilon_plus", target=0)
+    assert found.attribution.item() == pytest.approx(3 / 5, abs=1e-5)
+
+
+@pytest.mark.parametrize("order", [2, "fro", None])
+def test_a_matrix_norm_keeps_its_value_when_it_is_spelled_out(order):
+    net = with_middle(lambda s, x: x / (1 + torch.linalg.norm(x, order, (2, 3), keepdim=True)))
+    model = prepare(net, (3, 16, 16))
+    inputs = model.graph_input(model.example)
+    assert gap(run(spelled_out(model.graph, inputs), inputs), model(model.example)) < 1e-5
 
 
 def test_a_layer_put_into_a_canonized_model_is_not_taken_for_a_reshape():

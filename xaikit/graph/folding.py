@@ -201,7 +201,7 @@ def _commutes(node: fx.Node, ndim: int) -> bool:
         dims = arguments(node).get("dim") or [0]
         return all(dim % ndim > 1 for dim in dims)
     if role(node) == "pad":
-        return arguments(node)["mode"] != "constant"
+        return arguments(node).get("mode", "constant") != "constant"
     if role(node) != "pool" or not operation(node).endswith(f"{ndim - 2}d"):
         return role(node) == "resize"
     if kind(node) == "maximum":

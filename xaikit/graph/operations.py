@@ -183,10 +183,7 @@ def never_negative(node: fx.Node) -> bool:
         seen.add(node)
         adds = kind(node) == "sum" and role(node) == "add" and arguments(node)["alpha"] > 0
         keeps_sign = adds or kind(node) in ("maximum", "average", "move")
-        may_undershoot = role(node) in (
-            "pad constant_pad_nd",
-            "resize",
-        )  # by a negative fill value, or a cubic
+        may_undershoot = role(node) in ("pad", "resize")  # by a negative fill value, or a cubic
         tensors = [n for n in node.all_input_nodes if n.meta["shape"] is not None]
         has_constants = not all(tensor.meta["data"] for tensor in tensors)
         if not keeps_sign or may_undershoot or has_constants:

@@ -62,10 +62,12 @@ def _spelling(node: fx.Node) -> Callable | None:
     if operation(node) not in SPELLINGS or not node.meta["data"]:
         return None
     given = arguments(node)
-    is_euclidean = given.get("ord", given.get("p")) in (2, None, "fro")
-    return (
-        SPELLINGS[operation(node)] if is_euclidean and given.get("use_input_stats", True) else None
-    )
+    order = given.get("ord", given.get("p"))
+    if order not in (2, None, "fro") or not given.get("use_input_stats", True):
+        return None
+    if operation(node) == "linalg_norm" and order == 2 and len(given["dim"] or ()) != 1:
+        return None  # of a matrix, that is the largest singular value
+    return SPELLINGS[operation(node)]
 
 
 # Each takes the input, its shape, and all the operator's arguments by name.
