@@ -28,7 +28,7 @@ def random(*shape, seed=0):
 
 def gap(actual, expected):
     """The largest difference, as a share of the largest expected value."""
-    actual, expected = torch.as_tensor(actual).detach(), torch.as_tensor(expected).detach()
+    actual, expected = (torch.as_tensor(x).detach().cpu() for x in (actual, expected))
     assert actual.shape == expected.shape
     return float((actual - expected).abs().max() / expected.abs().max())
 

@@ -201,7 +201,7 @@ def test_unreadable_files_unknown_labels_and_too_few_images(tmp_path, shapes_mod
 
 def test_a_model_without_a_gradient_gets_occlusion():
     model = reader(CORNER)
-    model.net.register_forward_hook(lambda *call: torch.from_numpy(call[-1].detach().numpy()))
+    model.net.register_forward_hook(lambda net, x, y: y.new_tensor(y.tolist()))
     assert xk.audit(model, noise(2)).explainer == "occlusion"
 
 

@@ -28,7 +28,7 @@ def breaches(verdicts):
 
 def riemann(model, images, target, steps=8, end=1.0):
     """Integrated Gradients as a user would write it."""
-    alphas = end * torch.arange(1, steps + 1) / steps
+    alphas = end * torch.arange(1, steps + 1).to(images) / steps
     mean = [
         model.gradient(alphas.view(-1, *[1] * x.ndim) * x, t).mean(0)
         for x, t in zip(images, target, strict=True)
@@ -167,7 +167,7 @@ def test_sampling_noise_is_not_a_breach_but_hides_none(seed):
     random = np.random.default_rng(seed)  # not seeded by the input: no two calls agree
 
     def expected_gradients(model, images, target, scale=1.0):
-        alphas = torch.from_numpy(random.random((4, 1))).float()
+        alphas = torch.from_numpy(random.random((4, 1))).to(images)
         return scale * images * model.gradient(alphas * images, target).mean(0)
 
     net, x = network(seed)
@@ -201,7 +201,7 @@ def test_rule_based_relevance_stands_for_the_logit():
 
 
 def deaf_to_x1(model, images, target, steps=32):
-    return riemann(model, images, target, steps) * (torch.arange(5) > 0)
+    return riemann(model, images, target, steps) * (torch.arange(5).to(images) > 0)
 
 
 def reads_the_weights(model, images, target):
@@ -221,7 +221,7 @@ def drops_the_sign(model, images, target):
 
 
 def one_feature_at_a_time(model, images, target):
-    corners = images * torch.ones(6, 5).tril(-1)
+    corners = images * images.new_ones(6, 5).tril(-1)
     return model.logit(corners, target).diff()[None]
 
 
@@ -316,6 +316,8 @@ def test_the_table_and_its_matrix():
     assert "reason" in repr(verdicts[["explainer", "reason"]])
     with pytest.raises(xk.XaikitError, match="no counterexample for 'cam'"):
         verdicts.find("cam")
+    with pytest.raises(xk.XaikitError, match="Did you mean 'completeness'"):
+        verdicts.find(axiom="completness")
 
 
 def test_results_are_seeded_and_nothing_of_the_users_changes():

@@ -208,7 +208,7 @@ class Weighing(nn.Module):
 
 
 def vlad(tokens, scores):
-    residuals = tokens[:, :, None] - torch.linspace(0, 1, 16).view(2, 8)
+    residuals = tokens[:, :, None] - torch.linspace(0, 1, 16).to(tokens).view(2, 8)
     residuals *= scores.softmax(2)[..., None]
     return F.normalize(residuals.sum(1).flatten(1))
 
@@ -538,7 +538,7 @@ def test_the_choice_takes_three_small_passes_once(exports):
 
 
 def through_numpy(x):
-    return torch.tensor(x.detach().numpy())
+    return x.new_tensor(x.detach().cpu().numpy())
 
 
 @pytest.mark.parametrize(
@@ -681,7 +681,7 @@ def test_a_cell_responds_most_to_its_own_place_in_the_image(name, layer):
     for top, left in ((8, 64), (48, 16)):
         images[1] = 0
         images[1, :, top : top + 8, left : left + 8] = 1
-        maps, _ = feature_maps(model, images, None, layer, None)
+        maps, _ = feature_maps(model, model.as_input(images), None, layer, None)
         change = F.interpolate((maps[1] - maps[0]).norm(dim=0)[None, None], (64, 96))[0, 0]
         assert change[top : top + 8, left : left + 8].max() == change.max() > 0
 
@@ -689,7 +689,7 @@ def test_a_cell_responds_most_to_its_own_place_in_the_image(name, layer):
 @pytest.mark.slow
 def test_mobilevits_unfolded_tokens_are_folded_back():
     net, images = seeded(lambda: timm.create_model("mobilevit_xxs")), random(3, 3, 64, 96)
-    model = prepare(net, (3, 64, 96))
+    model = prepare(xk.wrap_model(net, device="cpu"), (3, 64, 96))
     before, _ = feature_maps(model, images, None, "stages.2.1.conv_1x1", None)
     after, _ = feature_maps(model, images, None, "stages.2.1.transformer.0.norm1", None)
     norm = net.stages[2][1].transformer[0].norm1

@@ -6,8 +6,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xaikit.axioms.checks import AXIOMS
 from xaikit.axioms.trials import Candidate, Evidence, Trial
-from xaikit.core.errors import XaikitError
+from xaikit.core.errors import XaikitError, unknown
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import to_relevance
 from xaikit.figures import BLUE, Figure, caption, draw_heatmap, draw_image, draw_outline, panels
@@ -89,6 +90,8 @@ class Verdicts(Table):
 
     def find(self, explainer: str | None = None, axiom: str | None = None) -> Counterexample:
         """The first counterexample for this explainer and axiom; either may be left open."""
+        if axiom not in (None, *AXIOMS):
+            raise XaikitError(unknown("axiom", axiom, AXIOMS))
         for found in self["counterexample"].dropna():
             if explainer in (None, found.explainer.name) and axiom in (None, found.axiom):
                 return found

@@ -53,7 +53,8 @@ class Candidate:
         if start is not None and can_take and "baseline" in method.settings:
             method = method.using(baseline=start)
         if key not in self.answers:
-            self.answers[key] = attribute(method, model, model.as_input(x), target).to(x)
+            inputs = model.as_input(x), target.to(model.device)  # a twin may have its own device
+            self.answers[key] = attribute(method, model, *inputs).to(x)
         if not self.answers[key].isfinite().all():
             raise NotApplicable(f"{method.name} gave attributions that are not finite.")
         return self.answers[key]
@@ -190,7 +191,7 @@ def by_chance(candidate: Candidate, trial: Trial, seed: int) -> bool:
         evidence = trial.run(candidate, nudge)
         residuals.append((evidence.found - evidence.required).flatten() * (evidence.gap > 0))
         sizes.append(evidence.size)
-        table = torch.stack(residuals).double()
+        table = torch.stack(residuals).cpu().double()
         if table.mean(0).abs().sum() <= trial.tolerance * sum(sizes) / count:
             return True
         if count >= least:

@@ -7,17 +7,17 @@ from xaikit.graph.nodes import build, call_instead, prune
 from xaikit.graph.operations import kind, operation, role, sources
 from xaikit.graph.walk import run
 
-TRIAL = torch.tensor([-1e6, -2.0, -0.5, -1e-3, 0.0, 1e-3, 0.5, 2.0, 7.0, 1e6])
+POINTS = (-1e6, -2.0, -0.5, -1e-3, 0.0, 1e-3, 0.5, 2.0, 7.0, 1e6)  # that tell a ReLU from others
 JOINS = ("multiply", "divide", "select")  # the roles in which a written-out activation ends
 
 
-def name_activations(graph: fx.Graph) -> None:
+def name_activations(graph: fx.Graph, device: torch.device) -> None:
     """Make each written-out activation one node, and each ReLU a call of `relu`."""
     for node in list(graph.nodes):
         may_end_one = kind(node) == "activation" or role(node) in JOINS
         if may_end_one and operation(node) != "relu" and (source := _sole_source(node)):
             formula = _formula(source, node)
-            if _is_relu(formula):
+            if _is_relu(formula, device):
                 call_instead(node, torch.ops.aten.relu.default, source)
             elif kind(node) not in ("activation", "scale") or _scales_a_formula(node):
                 call_instead(node, build(formula), source, name="activation")
@@ -66,10 +66,11 @@ def _formula(source: fx.Node, result: fx.Node) -> fx.Graph:
     return formula
 
 
-def _is_relu(formula: fx.Graph) -> bool:
+def _is_relu(formula: fx.Graph, device: torch.device) -> bool:
     if any(node.meta["layer"].numel() > 1 for node in formula.find_nodes(op="get_attr")):
         return False
+    x = torch.tensor(POINTS, device=device)
     try:
-        return torch.equal(run(formula, TRIAL).float().cpu(), TRIAL.relu())
+        return torch.equal(run(formula, x).float(), x.relu())
     except (RuntimeError, IndexError):  # it needs more dimensions than a ReLU would
         return False

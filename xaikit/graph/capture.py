@@ -51,7 +51,7 @@ def _exported(net: nn.Module, example: Tensor, pick: Callable, symbolic: bool) -
 
 def _checked(graph: fx.Graph, net: nn.Module, example: Tensor, pick: Callable) -> fx.Graph:
     note_shapes(graph, example)
-    name_activations(graph)
+    name_activations(graph, example.device)
     outputs = run(graph, channels_last(example))
     expected = pick(net(example.clone()))  # last, so that hooks end on real tensors
     if not (gap := difference(outputs, expected)) <= TOLERANCE:
