@@ -158,10 +158,10 @@ def test_curves_from_a_plan_leave_out_what_is_undefined():
     maps = IMAGES.mean(1) * torch.tensor([0, 1, 1, 1])[:, None, None]
     samples, models = xk.Samples(IMAGES), {"a": small(), "$b{": small()}
     plan = make_plan(models, samples, {"mine": maps, "cam": "grad_cam"}, "sparseness")
-    for images in (samples, plan.read(samples)):
+    for images in (plan.batches(samples, None), plan.read(samples)):
         mine, cam, _ = draw_curves(plan, images, "a").axes
         assert mine.get_title().endswith("on 3 images") and cam.texts[0].get_text() == "undefined"
-    both = draw_curves(plan, samples)
+    both = draw_curves(plan, plan.read(samples))
     assert both.axes[1].get_title().startswith("mine · $b{") and both.picture()
     with pytest.raises(xk.NotApplicable):
         xk.plot_curves(small(), samples, "grad_cam")

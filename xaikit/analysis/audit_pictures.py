@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xaikit.analysis.regions import as_mask, hidden
 from xaikit.analysis.survey import Survey
-from xaikit.analysis.suspects import Finding, some
+from xaikit.analysis.suspects import Finding, subsample
 from xaikit.figures import (
     WIDTH,
     Figure,
@@ -52,7 +52,7 @@ def draw_class(survey: Survey, rows: np.ndarray, boxes: list[Box]) -> Figure:
     tall = WIDTH / COLUMNS * min(2, height / width) + 0.4
     figure, axes = panels(1 + len(kinds), COLUMNS, tall, squeeze=False)
     photo, heat, *others = axes[0]
-    draw_image(photo, survey.images(some(rows)).mean(0))
+    draw_image(photo, survey.images(subsample(rows)).mean(0))
     heading(photo, "mean image", LETTERS)
     _draw_mean(heat, survey, rows, "mean heatmap")
     for box in boxes:

@@ -9,7 +9,6 @@ from xaikit.analysis.survey import ALL, FEWEST, Survey
 from xaikit.analysis.suspects import Finding, overlap
 from xaikit.evaluation.labels import listed
 from xaikit.plots import percent
-from xaikit.samples.containers import Box
 
 
 def conclusion(survey: Survey, searched: list[str], findings: list[Finding]) -> list[str]:
@@ -49,29 +48,20 @@ def by_place(findings: list[Finding]) -> list[list[Finding]]:
     return places
 
 
-def where(box: Box, size: tuple[int, ...]) -> str:
-    pixels = f"x {box.left:g} to {box.right:g}, y {box.top:g} to {box.bottom:g}"
-    return f"the {place(as_mask(box, size))} ({pixels})"
-
-
 def _finding(survey: Survey, same: list[Finding]) -> tuple[str, str]:
     """What was found in one place, and the evidence."""
-    first = same[0]
+    first, box = same[0], same[0].box
     classes = [x.group for x in same if x.is_suspect == first.is_suspect and x.group != ALL]
     whose = f"images of {listed(dict.fromkeys(classes))}" if classes else "the images"
-    region = where(first.box, survey.size)
+    pixels = f"x {box.left:g} to {box.right:g}, y {box.top:g} to {box.bottom:g}"
+    region = f"the {place(as_mask(box, survey.size))} ({pixels})"
+    relies = f"Suspect: the model relies on {region} in {whose}."
     if not first.is_suspect:
         claim = f"A mark recurs at {region} in {whose}, but the model is not shown to rely on it."
     elif any(x.is_mark for x in same):
-        claim = (
-            f"Suspect: the model relies on {region} in {whose}. The same pattern recurs there, "
-            "as a watermark or a tag would."
-        )
+        claim = f"{relies} The same pattern recurs there, as a watermark or a tag would."
     else:
-        claim = (
-            f"Suspect: the model relies on {region} in {whose}. Look whether what lies there "
-            "belongs to the object."
-        )
+        claim = f"{relies} Look whether what lies there belongs to the object."
     return claim, _evidence(first, survey.model.outputs.task == "regression")
 
 

@@ -22,10 +22,9 @@ from xaikit.figures import BLUE, GREY, INK, RED, WIDTH, Figure, heading, hide_em
 from xaikit.metrics.removal import curve, relevance_gain
 from xaikit.model.batching import batch_size_of
 from xaikit.model.working import remembering_logits
-from xaikit.samples.containers import Samples
 from xaikit.summary import interval, number
 
-NOISE, BLOB = "random", "center"  # the controls that are drawn
+RANDOM, CENTER = "random", "center"  # the controls that are drawn
 SHADE = "#f0e8d0"
 LINES = {
     "most relevant first (deletion)": RED,
@@ -56,25 +55,20 @@ def plot_curves(
 
 
 @standard_modes()
-def draw_curves(
-    plan: Plan, images: Samples | Batch | Iterable[Batch], model: str | None = None
-) -> Figure:
+def draw_curves(plan: Plan, images: Batch | Iterable[Batch], model: str | None = None) -> Figure:
     """The curves of a plan's explainers for one of its models, or by default for all.
 
     They have the settings of the plan's relevance gain, if it has that metric.
     """
-    if isinstance(images, Samples):
-        images = plan.batches(images, None)
+    batches = [images] if isinstance(images, Batch) else images
     models = list(plan.models) if model is None else [model]
     methods = [
-        e for e in plan.explainers if not e.is_control or e.name in [*plan.asked, NOISE, BLOB]
+        e for e in plan.explainers if not e.is_control or e.name in [*plan.asked, RANDOM, CENTER]
     ]
-    grids, curves = _measure(
-        plan, [images] if isinstance(images, Batch) else images, models, methods
-    )
+    grids, curves = _measure(plan, batches, models, methods)
 
     shown = [
-        (e, name) for e in methods for name in models if e.name != NOISE or NOISE in plan.asked
+        (e, name) for e in methods for name in models if e.name != RANDOM or RANDOM in plan.asked
     ]
     rows, columns = wrap(len(shown), 4)
     figure, axes = panels(rows, columns, 2.1 + 1.1 / rows, WIDTH, sharey=True, squeeze=False)
@@ -86,7 +80,7 @@ def draw_curves(
         else:
             ax.plot([], [])
             ax.text(0.5, 0.5, "undefined", ha="center", color=GREY, transform=ax.transAxes)
-        if len(found) and len(noise := curves.get((NOISE, name), np.empty(0))):
+        if len(found) and len(noise := curves.get((RANDOM, name), np.empty(0))):
             ax.plot(shares, np.mean(noise, (0, 1)), ":", color=INK, lw=1.5)
         heading(ax, f"{title}\n{_gain(shares, found, curves)}", 100 // columns, 10)
         ax.set(xlim=(0, 1), xticks=[0, 0.5, 1])
@@ -103,7 +97,7 @@ def draw_curves(
     key: list[Any] = [Line2D([], [], color=c, lw=2, label=text) for text, c in LINES.items()]
     key[1].set_linestyle("--")
     key.append(Patch(color=SHADE, label="relevance gain"))
-    if any(e.name == NOISE for e in methods):
+    if any(e.name == RANDOM for e in methods):
         key.append(Line2D([], [], color=INK, ls=":", label="in random order (control)"))
     figure.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
     return figure
@@ -125,8 +119,10 @@ def _measure(
                     if isinstance(e, NotApplicable):
                         if len(models) == 1 and plan.asked == [method.name]:
                             raise e
-                    elif len(e := e[e.heatmap(plan.sign).flatten(1).amax(1).cpu() > 0]):
-                        grids[name], pairs = _pairs(e, settings)
+                        continue
+                    has_heat = e.heatmap(plan.sign).flatten(1).amax(1).cpu() > 0
+                    if has_heat.any():
+                        grids[name], pairs = _pairs(e[has_heat], settings)
                         parts[method.name, name] += [x for x in pairs if np.isfinite(x).all()]
     if not any(parts.values()):
         why = next(iter(plan.problems.values()), "Every heatmap is empty, or does not apply.")
@@ -162,6 +158,6 @@ def _gain(shares: np.ndarray, curves: np.ndarray, everyone: Mapping[Any, np.ndar
     if not len(curves):
         return ""
     mean, low, high = interval(np.trapezoid(curves[:, 1] - curves[:, 0], shares))
-    ends = f" [{number(low, 2)}, {number(high, 2)}]" if len(curves) > 1 else ""
+    limits = f" [{number(low, 2)}, {number(high, 2)}]" if len(curves) > 1 else ""
     is_short = len(curves) < max(map(len, everyone.values()))
-    return f"gain {number(mean, 2)}{ends}" + f"\non {len(curves)} images" * is_short
+    return f"gain {number(mean, 2)}{limits}" + f"\non {len(curves)} images" * is_short

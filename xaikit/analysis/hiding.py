@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xaikit.analysis.regions import as_mask, controls, hidden, place
-from xaikit.analysis.survey import ALL, Survey, judge
+from xaikit.analysis.survey import ALL, Survey, answers_of
 from xaikit.core.errors import XaikitError
 from xaikit.model.working import select
 from xaikit.samples.containers import Box, checked_masks
@@ -17,7 +17,7 @@ VERSIONS = ("as is", "hidden", "control")
 ROWS = 21  # that are displayed
 
 
-class Effects(Table):
+class HidingTable(Table):
     """A DataFrame that displays its first rows, with shares in per cent."""
 
     def readable(self) -> pd.DataFrame:
@@ -49,7 +49,7 @@ def to_region(region: Any, size: tuple[int, ...]) -> Tensor:
     return mask
 
 
-def hide_everywhere(survey: Survey, region: Tensor, progress: bool) -> Effects:
+def hide_everywhere(survey: Survey, region: Tensor, progress: bool) -> HidingTable:
     """By class, the most affected first: the model's answers in each version of the images."""
     model, control, parts = survey.model, controls(region)[0], []
     table = survey.table.set_index("image")
@@ -58,7 +58,7 @@ def hide_everywhere(survey: Survey, region: Tensor, progress: bool) -> Effects:
         target = torch.tensor(rows["target"].to_numpy())
         versions = images, hidden(images, region), hidden(images, control)
         for version, confidences in zip(VERSIONS, map(model.confidences, versions), strict=True):
-            answers = judge(model, confidences, rows)
+            answers = answers_of(model, confidences, rows)
             own = pd.Series(select(confidences, target).tolist(), rows.index)
             if model.outputs.task == "regression":
                 columns["output", version] = own
@@ -73,10 +73,10 @@ def hide_everywhere(survey: Survey, region: Tensor, progress: bool) -> Effects:
     *others, change = images.columns.unique(0)
     images = images[[*others, change]].drop(columns=(change, "as is"))
     classes = images.groupby(table["class"])
-    result = classes.mean().sort_values((change, "hidden"), ascending=False, kind="stable")
-    result.insert(0, ("images", ""), classes.size())
-    overall = pd.DataFrame([[len(images), *images.mean()]], [ALL], result.columns)
-    effects = Effects(pd.concat([overall, result]) if len(result) > 1 else overall)
+    by_class = classes.mean().sort_values((change, "hidden"), ascending=False, kind="stable")
+    by_class.insert(0, ("images", ""), classes.size())
+    overall = pd.DataFrame([[len(images), *images.mean()]], [ALL], by_class.columns)
+    result = HidingTable(pd.concat([overall, by_class]) if len(by_class) > 1 else overall)
 
     hid, other = images[change].mean()
     if model.outputs.task == "regression":
@@ -89,7 +89,7 @@ def hide_everywhere(survey: Survey, region: Tensor, progress: bool) -> Effects:
     )
     if (shared := (region & control).sum() / region.sum()) > 0:
         note += f" The two have {shared:.0%} of their pixels in common."
-    if len(effects) > ROWS:
-        note += f" Of {len(result):,} classes, the {ROWS - 1} most affected are displayed."
-    effects.attrs["notes"] = [note]
-    return effects
+    if len(result) > ROWS:
+        note += f" Of {len(by_class):,} classes, the {ROWS - 1} most affected are displayed."
+    result.attrs["notes"] = [note]
+    return result

@@ -136,10 +136,10 @@ def _describe(batch: Batch, e: Explanation) -> list[dict[str, Any]]:
         own = {"class": e.classes[i] if label is None else str(label), "label": index}
         rows.append({"image": e.names[i], **own, "target": target})
     table = pd.DataFrame(rows)
-    return table.join(judge(model, confidences, table)).to_dict("records")  # type: ignore[return-value]
+    return table.join(answers_of(model, confidences, table)).to_dict("records")  # type: ignore[return-value]
 
 
-def judge(model: WorkingCopy, confidences: Tensor, table: pd.DataFrame) -> pd.DataFrame:
+def answers_of(model: WorkingCopy, confidences: Tensor, table: pd.DataFrame) -> pd.DataFrame:
     """The prediction for each row of the table, its confidence, and whether it is the label.
 
     A multi-label model is asked only about the explained class, and says yes from 0.5.

@@ -34,7 +34,7 @@ HOTTER = 1.5  # than each of its mirror images, for a region to be worth hiding
 EFFECT = 0.1  # beyond the control's, for a region to be suspect
 
 
-class Trial(NamedTuple):
+class Effect(NamedTuple):
     """How far the model's answers move when a region is changed, and when its control is.
 
     That is in probability, or in standard deviations of a regressor's output.
@@ -59,8 +59,8 @@ class Finding:
     is_mark: bool  # the same edges recur there from image to image
     heat: float  # its share of the mean heatmap
     rows: np.ndarray = field(repr=False)  # the images tried, the most affected first
-    hiding: Trial = field(repr=False)  # how far the confidence falls without it
-    pasting: Trial | None = field(repr=False)  # how far a mark draws other images to the class
+    hiding: Effect = field(repr=False)  # how far the confidence falls without it
+    pasting: Effect | None = field(repr=False)  # how far a mark draws other images to the class
     is_suspect: bool = False
 
 
@@ -76,12 +76,12 @@ def searched_groups(survey: Survey) -> list[str]:
 def search(survey: Survey, names: list[str]) -> list[Finding]:
     """The suspect regions of these groups, the most needed first, and then any other marks."""
     groups = survey.groups()
-    tried = [finding for name in names for finding in _try(survey, name, groups[name])]
-    trials = [[trial for trial in (x.hiding, x.pasting) if trial] for x in tried]
-    level = LEVEL / max(1, sum(map(len, trials)))  # Bonferroni
+    tried = [finding for name in names for finding in _test_regions(survey, name, groups[name])]
+    effects = [[effect for effect in (x.hiding, x.pasting) if effect] for x in tried]
+    level = LEVEL / max(1, sum(map(len, effects)))  # Bonferroni
     judged = [
-        replace(finding, is_suspect=any(trial.is_clear(level) for trial in own))
-        for finding, own in zip(tried, trials, strict=True)
+        replace(finding, is_suspect=any(effect.is_clear(level) for effect in own))
+        for finding, own in zip(tried, effects, strict=True)
     ]
     found = [x for x in judged if x.is_suspect or x.is_mark]
     return sorted(found, key=lambda x: (not x.is_suspect, x.hiding.control - x.hiding.change))
@@ -91,16 +91,16 @@ def overlap(a: Box, b: Box) -> bool:
     return a.left < b.right and b.left < a.right and a.top < b.bottom and b.top < a.bottom
 
 
-def _try(survey: Survey, group: str, members: np.ndarray) -> Iterator[Finding]:
+def _test_regions(survey: Survey, group: str, members: np.ndarray) -> Iterator[Finding]:
     """Test the group's recurring mark, and its hottest lopsided region unless that is the mark."""
-    rows, mean = some(members), survey.mean_heat(members, GRID)
+    rows, mean = subsample(members), survey.mean_heat(members, GRID)
     images, target = survey.images(rows), torch.tensor(survey.table["target"].to_numpy()[rows])
     heat = F.interpolate(mean[None, None], survey.size)[0, 0]
     heat /= heat.sum().clamp(min=1e-9)
 
     def test(box: Box, is_mark: bool) -> Finding:
         region = as_mask(box, survey.size)
-        hiding = _trial(survey.model, images, target, region, hidden, sign=-1)
+        hiding = _effect(survey.model, images, target, region, hidden, sign=-1)
         pasting = _paste(survey, members, images, target, region) if is_mark else None
         share = float(heat[region].sum())
         return Finding(group, box, is_mark, share, rows[hiding.order], hiding, pasting)
@@ -117,10 +117,10 @@ def _try(survey: Survey, group: str, members: np.ndarray) -> Iterator[Finding]:
 
 def _paste(
     survey: Survey, members: np.ndarray, images: Tensor, target: Tensor, region: Tensor
-) -> Trial | None:
+) -> Effect | None:
     """Copy the region onto images of other classes. A model that also knows the object can do
     without a mark, and yet be misled by it."""
-    others = some(np.setdiff1d(survey.table.index, members))
+    others = subsample(np.setdiff1d(survey.table.index, members))
     if len(others) < FEWEST:
         return None
     sources = images[torch.arange(len(others)) % len(images)]
@@ -130,12 +130,12 @@ def _paste(
 
     label = survey.table["label"].iloc[members[0]]  # or -1, and then the commonest answer serves
     own = (torch.tensor(label) if label >= 0 else target.mode().values).expand(len(others))
-    return _trial(survey.model, survey.images(others), own, region, pasted, sign=1)
+    return _effect(survey.model, survey.images(others), own, region, pasted, sign=1)
 
 
-def _trial(
+def _effect(
     model: WorkingCopy, images: Tensor, target: Tensor, region: Tensor, edit: Callable, sign: int
-) -> Trial:
+) -> Effect:
     """Edit the region, and then each of its controls. `sign` is 1 if a rise counts, -1 a fall."""
     edited = (edit(images, part) for part in (region, *controls(region)))
     logits = [model.logits(x).cpu().double() for x in chain([images], edited)]
@@ -150,9 +150,9 @@ def _trial(
     gap, p = paired_test(shifts[0], shifts[control])
     before, change, other = (float(x.mean()) for x in (confidence[0], *changes[[0, control]]))
     order = shifts[0].argsort(descending=True).numpy()
-    return Trial(before, change, other, p / 2 if gap > 0 else 1.0, order)
+    return Effect(before, change, other, p / 2 if gap > 0 else 1.0, order)
 
 
-def some(rows: np.ndarray) -> np.ndarray:
+def subsample(rows: np.ndarray) -> np.ndarray:
     """At most MOST_IMAGES of the rows, drawn at random but the same every time."""
     return np.random.default_rng(0).permutation(rows)[:MOST_IMAGES]

@@ -35,13 +35,13 @@ class Rewired(nn.Module):
 
 
 @dataclass
-class Bench:
+class Setup:
     """The model, the examples, and the networks made from the model, which all explainers share."""
 
     model: WorkingCopy
     examples: list[Example]
     seed: int
-    twin: WorkingCopy | None
+    twin: WorkingCopy | None = None  # the user's
 
     def features(self, count: int, draw: int = 0, allowed: Tensor | None = None) -> list[Tensor]:
         """Masks of random features: entries of a vector, or patches of an image.
@@ -120,9 +120,9 @@ class Bench:
         return sibling(self.model, Rewired(net, lambda x: x, mix), classes=None, output=None)
 
 
-def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
+def sensitivity(setup: Setup, candidate: Candidate) -> Iterator[Trial]:
     """If input and baseline differ in one feature and the outputs differ, it gets attribution."""
-    model = bench.model
+    model = setup.model
 
     def pair(x: Tensor, feature: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
         """The feature alone on the baseline, or the input with and without it."""
@@ -141,9 +141,9 @@ def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
         inputs = {"baseline": start, "input": x}
         return Evidence(noticed, here - there, story, [model], inputs, {"attribution": a})
 
-    for draw, example in enumerate(bench.examples):
+    for draw, example in enumerate(setup.examples):
         x, target = example.x, example.target
-        searches = {True: bench.features(FEATURES, draw)}
+        searches = {True: setup.features(FEATURES, draw)}
         # An explainer that takes no baseline must hold for any: also for the input without one
         # feature that got no attribution. A user's function may have its baseline built in.
         if "baseline" not in candidate.method.settings and not candidate.steps:
@@ -151,7 +151,7 @@ def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
             ignored = ignored[0].all(0, keepdim=True) if ignored.ndim == 4 else ignored[0]
             with suppress(NotApplicable):  # a function may divide by zero on the baseline
                 if candidate.method.trusted or candidate.explain(model, start, target).any():
-                    searches = {False: bench.features(FEATURES, draw, ignored)} | searches
+                    searches = {False: setup.features(FEATURES, draw, ignored)} | searches
         for alone, features in searches.items():
             if pairs := [torch.cat(pair(x, feature, alone)) for feature in features]:
                 logits = model.logit(torch.cat(pairs), target).view(-1, 2)
@@ -161,28 +161,28 @@ def sensitivity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
                     yield Trial(example, _name(feature), partial(measure, feature, alone))
 
 
-def implementation_invariance(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
+def implementation_invariance(setup: Setup, candidate: Candidate) -> Iterator[Trial]:
     """Networks with equal outputs on all inputs get equal attributions."""
 
     def measure(name: str, c: Candidate, x: Tensor, target: Tensor) -> Evidence:
-        models = [bench.model, twins[name]]
+        models = [setup.model, twins[name]]
         a, b = (c.explain(model, x, target) for model in models)
         story = f"The model and a twin ({name}) give the same outputs, but other attributions."
         shown = {"on the model": a, f"on the twin: {name}": b}
         return Evidence(b, a, story, models, {"input": x}, shown)
 
-    if bench.twin:
-        twins, examples = {"supplied": bench.twin}, bench.examples
+    if setup.twin:
+        twins, examples = {"supplied": setup.twin}, setup.examples
     else:
-        twins, examples = bench.twins, bench.some_examples
+        twins, examples = setup.twins, setup.some_examples
         if not candidate.method.trusted:  # it may hook modules that a graph spells as functions
-            twins = {"rebuilt from its graph": bench.rebuilt} | twins
+            twins = {"rebuilt from its graph": setup.rebuilt} | twins
     return (Trial(example, name, partial(measure, name)) for example in examples for name in twins)
 
 
-def completeness(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
+def completeness(setup: Setup, candidate: Candidate) -> Iterator[Trial]:
     """The attributions add up to F(x) - F(baseline)."""
-    model = bench.model
+    model = setup.model
 
     def measure(c: Candidate, x: Tensor, target: Tensor) -> Evidence:
         start, a = c.baseline(model, x), c.in_logits(model, x, target)
@@ -196,25 +196,25 @@ def completeness(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
         return Evidence(a.sum(), here - there, story, [model], inputs, {"attribution": a}, rounding)
 
     tolerance = 0.01 if candidate.steps else 0.001
-    return (Trial(example, "", measure, tolerance) for example in bench.examples)
+    return (Trial(example, "", measure, tolerance) for example in setup.examples)
 
 
-def dummy(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
+def dummy(setup: Setup, candidate: Candidate) -> Iterator[Trial]:
     """A feature that the output never depends on gets no attribution."""
 
     def measure(feature: Tensor, blind: Any, c: Candidate, x: Tensor, target: Tensor) -> Evidence:
-        a = c.explain(blind, x, target, c.baseline(bench.model, x))
+        a = c.explain(blind, x, target, c.baseline(setup.model, x))
         story = f"The model was rewired to ignore {_name(feature)}, which still gets attribution."
         shown = {"attribution": a, "on the ignored feature": a * feature}
         return Evidence(a, a * ~feature, story, [blind], {"input": x}, shown)
 
-    for example, (feature, blind) in zip(bench.examples, cycle(bench.blinded)):
+    for example, (feature, blind) in zip(setup.examples, cycle(setup.blinded)):
         yield Trial(example, _name(feature), partial(measure, feature, blind), tolerance=1e-6)
 
 
-def linearity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
+def linearity(setup: Setup, candidate: Candidate) -> Iterator[Trial]:
     """The attribution for a F + b G is a times that for F, plus b times that for G."""
-    model, count = bench.mixed, bench.model.labels.count
+    model, count = setup.mixed, setup.model.labels.count
 
     def measure(c: Candidate, x: Tensor, target: Tensor) -> Evidence:
         other = (target - 1) % count
@@ -227,25 +227,25 @@ def linearity(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
         rounding = ROUNDING * float(f.abs().sum() + g.abs().sum())
         return Evidence(whole, 0.5 * f - 2 * g, story, [model], {"input": x}, shown, rounding)
 
-    return (Trial(example, "", measure) for example in bench.some_examples)
+    return (Trial(example, "", measure) for example in setup.some_examples)
 
 
-def symmetry(bench: Bench, candidate: Candidate) -> Iterator[Trial]:
+def symmetry(setup: Setup, candidate: Candidate) -> Iterator[Trial]:
     """Features that the model treats alike, with equal values and baselines, get equal shares."""
-    if bench.model.shape[-1] < 2:
+    if setup.model.shape[-1] < 2:
         raise NotApplicable("Symmetry needs two features to swap.")
 
     def measure(c: Candidate, x: Tensor, target: Tensor) -> Evidence:
-        x, start = _symmetric(x), _symmetric(c.baseline(bench.model, x))
-        a = c.explain(bench.mirrored, x, target, start)
+        x, start = _symmetric(x), _symmetric(c.baseline(setup.model, x))
+        a = c.explain(setup.mirrored, x, target, start)
         story = (
             "The model was rewired to see only the mean of each feature and its mirror image. "
             "The input is its own mirror image, but the attribution is not."
         )
         shown = {"attribution": a, "its mirror image": a.flip(-1)}
-        return Evidence(a, a.flip(-1), story, [bench.mirrored], {"input": x}, shown)
+        return Evidence(a, a.flip(-1), story, [setup.mirrored], {"input": x}, shown)
 
-    return (Trial(example, "", measure) for example in bench.examples)
+    return (Trial(example, "", measure) for example in setup.examples)
 
 
 AXIOMS = {

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from xaikit.axioms.checks import AXIOMS, Bench
+from xaikit.axioms.checks import AXIOMS, Setup
 from xaikit.axioms.results import COLUMNS, Counterexample, Verdicts
 from xaikit.axioms.trials import LARGE, SMALL, Candidate, Evidence, Example, Trial, judge
 from xaikit.axioms.twins import require_equal
@@ -66,18 +66,18 @@ def check_axioms(
     if not (methods and axioms):
         raise XaikitError("Name at least one explainer and one axiom.")
     working = working_copy_for(wrap_model(model, precision="float32"), samples)
-    bench = Bench(working, _examples(working, samples, target, inputs, seed), seed, None)
+    setup = Setup(working, _examples(working, samples, target, inputs, seed), seed)
     if twin is not None:
-        bench.twin = WorkingCopy(wrap_model(twin, precision="float32"), working.shape)
-        require_equal(working, bench.twin, bench.inputs)
+        setup.twin = WorkingCopy(wrap_model(twin, precision="float32"), working.shape)
+        require_equal(working, setup.twin, setup.inputs)
 
-    working.expect(len(bench.examples) * len(axioms) * sum(method.passes for method in methods))
+    working.expect(len(setup.examples) * len(axioms) * sum(method.passes for method in methods))
     rows, log = [], []
     for method in methods:
         candidate = _candidate(method, baseline)
         for axiom in axioms:
             try:
-                row, tried = _search(bench, candidate, axiom)
+                row, tried = _search(setup, candidate, axiom)
             except NotApplicable as error:
                 row, tried = (False, "not applicable", math.nan, 0, str(error), None), []
             rows.append((method.name, axiom, *row))
@@ -119,17 +119,17 @@ def _candidate(method: Method, baseline: Any) -> Candidate:
     return Candidate(method, next(fill for fill in fills if fill is not None))
 
 
-def _search(bench: Bench, candidate: Candidate, axiom: str) -> tuple[tuple, list]:
+def _search(setup: Setup, candidate: Candidate, axiom: str) -> tuple[tuple, list]:
     """The verdict's columns, and the trials with their evidence."""
-    first, method = bench.examples[0], candidate.method
-    candidate.explain(bench.model, first.x, first.target)  # so that the user's own fault is raised
-    if method.reads_layer and not (bench.twin and axiom == "implementation_invariance"):
-        layer = settings_used(method, bench.model)["layer"]  # the same one in every network
+    first, method = setup.examples[0], candidate.method
+    candidate.explain(setup.model, first.x, first.target)  # so that the user's own fault is raised
+    if method.reads_layer and not (setup.twin and axiom == "implementation_invariance"):
+        layer = settings_used(method, setup.model)["layer"]  # the same one in every network
         if "@" not in "".join(layer):  # an operation without a module is numbered anew in each
             candidate = replace(candidate, method=method.using(layer=layer))
     tried: list[tuple[Trial, Evidence]] = []
     failure = ""
-    for trial in AXIOMS[axiom](bench, candidate):
+    for trial in AXIOMS[axiom](setup, candidate):
         try:
             tried.append((trial, trial.run(candidate)))
         except (XaikitError, AttributeError, LookupError, RuntimeError, TypeError) as error:
@@ -140,7 +140,7 @@ def _search(bench: Bench, candidate: Candidate, axiom: str) -> tuple[tuple, list
     worst, excuse = 0.0, ""
     suspects = sorted(tried, key=lambda pair: (not pair[0].example.given, -pair[1].gap))
     for trial, evidence in suspects:
-        excused, gap, note = judge(candidate, trial, evidence, bench.seed)
+        excused, gap, note = judge(candidate, trial, evidence, setup.seed)
         if not excused:
             found = Counterexample(axiom, candidate, trial, evidence)
             reason = f"{found.story} {note}".strip()

@@ -55,7 +55,7 @@ def grids_at(
     positions = {node: i for i, node in enumerate(graph.nodes)}
     wanted, graph = [positions[node] for node in nodes], clone(graph)
     for i, node in enumerate(graph.nodes):
-        node.meta["output_of"] = (f"marked_{i}",) * (i in wanted)
+        node.meta["output_of"] = (f"marked_{i}",) if i in wanted else ()
     module = build(graph)
     trace = Trace(lambda x: module(prepare(x)), module, images)
     return [trace.calls[f"marked_{i}"][0].grid for i in wanted]

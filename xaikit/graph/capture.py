@@ -82,7 +82,7 @@ def _carried_graph(net: nn.Module) -> fx.Graph | None:
         if node.op == "call_module":
             if operation(node) not in ENTRIES or getattr(layer, "padding_mode", "zeros") != "zeros":
                 return None  # the user has put in a layer of their own
-            node.meta["output_of"] = (node.target,) * (operation(node) != "SizeCheck")
+            node.meta["output_of"] = () if operation(node) == "SizeCheck" else (node.target,)
             if role(node) == "copy":
                 bypass(node, node.args[0])
     return graph if isinstance(graph.output_node().args[0], fx.Node) else None

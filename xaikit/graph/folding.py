@@ -40,9 +40,8 @@ def fold_after(layer: Any, s: Tensor, t: Tensor) -> nn.Module:
     """Fold 1: s * (W x + b) + t = (s W) x + (s b + t)."""
     weight, bias, border = _weights(layer)
     rows = per_channel(s, weight.ndim + 1)
-    return with_weights(
-        layer, rows * weight, s * bias + t, None if border is None else rows * border
-    )
+    border = None if border is None else rows * border
+    return with_weights(layer, rows * weight, s * bias + t, border)
 
 
 def fold_before(layer: Any, s: Tensor, t: Tensor) -> nn.Module:

@@ -42,15 +42,15 @@ def custom_function(result: Tensor) -> Tensor:
 
 def _with_custom_functions(handler: Callable) -> Callable:
     """A result is known by its first use outside. From then on, the handler's stands in for it."""
-    made_inside, stand_ins = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+    inner_results, stand_ins = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
 
     def handle(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if not torch._C._is_fwd_grad_enabled():  # as within `Function.forward`, but not `no_grad`
             result = handler(function, *args, **kwargs)
-            made_inside.update((y, True) for y in tensors_in(result))
+            inner_results.update((y, True) for y in tensors_in(result))
             return result
-        for x in tensors_in((args, kwargs)) if made_inside else []:
-            if made_inside.pop(x, False) and (new := handler(custom_function, x)) is not x:
+        for x in tensors_in((args, kwargs)) if inner_results else []:
+            if inner_results.pop(x, False) and (new := handler(custom_function, x)) is not x:
                 stand_ins[x] = new
         if stand_ins:
             args, kwargs = tree_map_only(Tensor, lambda x: stand_ins.get(x, x), (args, kwargs))

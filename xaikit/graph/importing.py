@@ -136,10 +136,9 @@ def _respell(node: fx.Node, owner: nn.Module) -> None:
     is_cast = role(node) == "cast"
     if layer := _as_layer(node, owner):
         scope = node.meta.get("scope", "")
-        is_own_module = scope and (
-            isinstance(owner, layers.ThresholdReLU) or hasattr(owner, "weight")
-        )
-        call_instead(node, layer, x, name=scope if is_own_module else f"{scope}.{name}".lstrip("."))
+        is_module = isinstance(owner, layers.ThresholdReLU) or hasattr(owner, "weight")
+        label = scope if scope and is_module else f"{scope}.{name}".lstrip(".")
+        call_instead(node, layer, x, name=label)
     elif role(node) in ("copy", "dropout") or is_cast and value.dtype == x.meta["value"].dtype:
         bypass(node, x)
     elif is_cast:

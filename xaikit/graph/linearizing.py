@@ -66,23 +66,23 @@ def _held_inputs(node: fx.Node, parts: dict[fx.Node, Part]) -> list[fx.Node]:
         return [source for source in inputs if source is not node.args[2]]  # all but the values
     if kind(node) == "quotient":
         return [source for source in inputs if source is not node.args[0]]
-    if kind(node) == "product" or role(node) == "select":
+    if role(node) == "select":
+        return [source for source in inputs if role(source) == "compare"]  # the condition
+    if kind(node) == "product":
         lowest = min(parts[source] for source in inputs)
-        is_choice = role(node) == "select"  # of which only the condition is held
-        held = [source for source in inputs if parts[source] > lowest]
-        return [source for source in inputs if role(source) == "compare"] if is_choice else held
+        return [source for source in inputs if parts[source] > lowest]
     return []
 
 
 def _part(node: fx.Node, parts: dict[fx.Node, Part]) -> Part:
-    tests = is_gate, _is_lifted, _is_inverse, _is_share
+    tests = is_gate, _is_positive_weight, _is_inverse, _is_normalised
     if role(node) in ("softmax", "compare") or any(test(node) for test in tests):
         return Part.WEIGHTS
     lowest = min((parts[source] for source in sources(node)), default=Part.SIGNAL)
     return min(lowest, Part.MIXED_WEIGHTS) if has_weights(node) else lowest
 
 
-def _is_lifted(node: fx.Node) -> bool:
+def _is_positive_weight(node: fx.Node) -> bool:
     """Whether the node is elu(x) + 1 or 1 + tanh(x): a weight, as in linear attention or a gate."""
     is_plus_one = kind(node) == "shift" and role(node) == "add" and node.args[1] == 1
     return bool(is_plus_one) and operation(sources(node)[0]) in ("elu", "tanh")
@@ -96,7 +96,7 @@ def _is_inverse(node: fx.Node) -> bool:
     return role(node) == "inverse" or isinstance(exponent, int | float) and exponent < 0
 
 
-def _is_share(node: fx.Node) -> bool:
+def _is_normalised(node: fx.Node) -> bool:
     """Whether the node is a / sum(a) or a / mean(a), as in a softmax that is written out."""
     if role(node) != "divide" or getattr(node.args[1], "target", None) is not detached:
         return False

@@ -7,6 +7,7 @@ nodes share a layer. Each node's `meta` holds:
     shape      the shape of its result for a batch of two, if that is a tensor
     data       whether its result depends on the input's values (sizes and constants do not)
     output_of  the names of the original modules whose output it is, innermost first
+    scope      the name of the innermost original module that made the call, if any
 """
 
 import copy

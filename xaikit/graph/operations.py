@@ -83,7 +83,7 @@ def kind(node: fx.Node) -> str:
         return "constant"
     found, role = ENTRIES.get(operation(node), UNKNOWN)
     if operation(node) in ("where", "masked_fill"):  # a fixed choice only moves values
-        condition: Any = node.args[operation(node) == "masked_fill"]
+        condition: Any = node.args[0 if operation(node) == "where" else 1]
         return "unknown" if condition.meta["data"] else "move"
     if found not in ("sum", "product", "activation"):
         return found
@@ -94,11 +94,9 @@ def kind(node: fx.Node) -> str:
         return "unknown"
     if role == "divide" and node.args[1] in inputs:
         return "quotient"
-    if len(inputs) == 1:
-        return (
-            "linear" if role == "matrix" else {"sum": "shift", "product": "scale"}.get(found, found)
-        )
-    return "unknown" if found == "activation" else found
+    if len(inputs) != 1:
+        return "unknown" if found == "activation" else found
+    return "linear" if role == "matrix" else {"sum": "shift", "product": "scale"}.get(found, found)
 
 
 def operands(node: fx.Node) -> list[fx.Node]:

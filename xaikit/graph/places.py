@@ -145,9 +145,8 @@ def _stride(call: Call) -> Any:
     if re.fullmatch(r"(avg|max)_pool\dd", call.name):
         return call.argument(2, "stride") or call.argument(1, "kernel_size")
     has_weights = isinstance(call.argument(1, "weight"), Tensor)  # in int8 they are packed
-    return (
-        call.argument(3, "stride", 1) if re.fullmatch(r"conv\dd", call.name) and has_weights else 1
-    )
+    is_convolution = re.fullmatch(r"conv\dd", call.name) and has_weights
+    return call.argument(3, "stride", 1) if is_convolution else 1
 
 
 def _resized(places: Tensor, axis: int, size: int, stride: int) -> Tensor:

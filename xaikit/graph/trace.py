@@ -76,8 +76,10 @@ class Trace:
     def _record(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         name = function_name(function)
         kind, inputs = place_kind(name), tensors_in((args, kwargs))
-        if kind in ("copy", "constant") or name.endswith("_as"):
-            inputs = inputs[: kind != "constant"]  # the rest only give a type or size
+        if kind == "constant":
+            inputs = []
+        elif kind == "copy" or name.endswith("_as"):
+            inputs = inputs[:1]  # the rest only give a type or size
         found = {id(x): step for x in inputs if (step := self._find(x))}
         result = function(*args, **kwargs)
         results = _results(function, args, result)
