@@ -1,5 +1,6 @@
 """Bringing a photo and its masks to a model's input size."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Protocol
 
@@ -13,7 +14,7 @@ from xaikit.core.errors import XaikitError
 from xaikit.samples.images import Shape
 
 
-class Framing(Protocol):
+class Framing(Hashable, Protocol):
     """A model's own transform, from a picture to (1 or 3, H, W) in [0, 1]."""
 
     size: Shape | None  # of its results, unless that depends on the photo
