@@ -112,6 +112,20 @@ def test_the_report_names_no_explainer_without_grounds(tmp_path, count, metric, 
     assert answer in conclusion_of(tmp_path, net, inputs, worst, metric, target=0, **options)[0]
 
 
+def test_an_explainer_without_scores_is_not_said_to_fail_a_hurdle(tmp_path):
+    def deaf(net, inputs, target):
+        return inputs
+
+    net, inputs = linear([3.0, 2, 1, -1, -2, -3]), random(3, 6)
+    metrics = ["relevance_gain", "parameter_randomization"]
+    explainers = {"deaf": deaf, "blank": torch.zeros(3, 6)}
+    first, *rest = conclusion_of(tmp_path, net, inputs, explainers, metrics, target=0)
+    assert first == "None of these explainers can be trusted: each one is ruled out."
+    assert "blank is ruled out: it has no score on relevance_gain for any image." in rest
+    assert "deaf is ruled out: it hardly depends on the weights (correlation 1.00)." in rest
+    assert "– to –" not in (tmp_path / "report.html").read_text("utf-8")
+
+
 def test_class_names_in_the_wrong_order_are_noticed(tmp_path, shapes_model, shapes):
     backwards = xk.wrap_model(shapes_model, classes=shapes_model.classes[::-1])
     for model, hits in ((shapes_model, 4), (backwards, 0)):

@@ -46,7 +46,7 @@ class Summary(Table):
         rows = self.to_dict("records")
         columns = {
             "mean": [number(row["mean"]) for row in rows],
-            "95% interval": [f"{number(row['low'])} to {number(row['high'])}" for row in rows],
+            "95% interval": [_interval_text(row) for row in rows],
             "n": self["n"].tolist(),
             "undefined": self["undefined"].tolist(),
         }
@@ -89,6 +89,10 @@ class Summary(Table):
         else:
             Path(buf).expanduser().write_text(text, encoding="utf-8")
         return None
+
+
+def _interval_text(row: dict) -> str:
+    return "–" if math.isnan(row["low"]) else f"{number(row['low'])} to {number(row['high'])}"
 
 
 def _sentence(row: dict) -> str:

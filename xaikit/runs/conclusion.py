@@ -31,9 +31,10 @@ def conclusions(
 
 def _conclusion(scores: pd.DataFrame, summary: pd.DataFrame, metrics: list[Method]) -> list[str]:
     wide = scores.pivot(index="image", columns=["metric", "explainer"], values="value")
-    tested = summary[(summary["verdict"] != "control") & (summary["n"] > 0)]
+    explainers = summary[summary["verdict"] != "control"]
+    tested = explainers[explainers["n"] > 0]
     hurdles = [metric for metric in metrics if metric.function in HURDLES]
-    failed = {
+    ruled_out = {
         name: why
         for name in tested["explainer"].unique()
         if (why := failures({h.function: wide[h.name, name] for h in hurdles}))
@@ -44,16 +45,17 @@ def _conclusion(scores: pd.DataFrame, summary: pd.DataFrame, metrics: list[Metho
     decisive = min(faithful, key=lambda m: m.function is not relevance_gain, default=None)
 
     def ranked(metric: Method) -> Rows:
-        rows = tested[(tested["metric"] == metric.name) & ~tested["explainer"].isin(failed)]
+        rows = tested[(tested["metric"] == metric.name) & ~tested["explainer"].isin(ruled_out)]
         return rows.sort_values("mean", ascending=metric.better == "lower").to_dict("records")
 
     if decisive is None:
-        sentences = ["These scores name no explainer to trust: none of them is of faithfulness."]
-    elif not (rows := ranked(decisive)):
-        sentences = ["None of these explainers can be trusted: each one fails a hurdle."]
+        sentences = ["These scores name no explainer to trust: none has a faithfulness score."]
     else:
-        sentences = [*_answer(rows, summary, wide[decisive.name])]
-    sentences += [f"{name} is ruled out: it {why}." for name, why in failed.items()]
+        unscored = explainers[(explainers["metric"] == decisive.name) & (explainers["n"] == 0)]
+        reason = f"has no score on {decisive.name} for any image"
+        ruled_out = dict.fromkeys(unscored["explainer"], reason) | ruled_out
+        sentences = list(_answer(ranked(decisive), summary, wide[decisive.name]))
+    sentences += [f"{name} is ruled out: it {why}." for name, why in ruled_out.items()]
     if decisive and len({hurdle.function for hurdle in hurdles}) < len(HURDLES):
         sentences.append("Not every hurdle was tested: a map may ignore the class or the weights.")
     others = (ranked(metric) for metric in judges if metric is not decisive)
@@ -61,6 +63,9 @@ def _conclusion(scores: pd.DataFrame, summary: pd.DataFrame, metrics: list[Metho
 
 
 def _answer(rows: Rows, summary: pd.DataFrame, table: pd.DataFrame) -> Iterator[str]:
+    if not rows:
+        yield "None of these explainers can be trusted: each one is ruled out."
+        return
     leader, *others = rows
     name = leader["explainer"]
     if pd.isna(leader["control"]):
