@@ -13,7 +13,7 @@ from tests.nets import seeded
 from xaikit import XaikitError
 from xaikit.analysis.curves import draw_curves
 from xaikit.evaluation.plan import make_plan
-from xaikit.plots import spread
+from xaikit.plots import show_grids, spread
 
 
 def pixels(ax):
@@ -77,6 +77,34 @@ def test_no_text_overprints_or_leaves_the_figure(images, explainers, shapes_mode
     assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
     assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
     assert len({text.get_text() for text in texts}) == images + explainers
+
+
+@pytest.mark.parametrize(
+    ("size", "images", "explainers"),
+    [((8, 8), 6, 1), ((8, 8), 1, 5), ((4, 12), 3, 1), ((12, 4), 1, 3), ((6, 8), 4, 2)],
+)
+def test_wide_letters_and_long_captions_stay_whole_at_any_shape(size, images, explainers):
+    net = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * size[0] * size[1], 2)))
+    model = xk.wrap_model(net, classes=["MALIGNANT MELANOMA", "Wombat or mammoth"])
+    names = [f"WWW_MMM_2024_DSC_0000{i}.JPEG" for i in range(images)]
+    samples = xk.Samples(torch.full((images, 3, *size), 0.5), names=names)
+    e = xk.explain(model, samples, "saliency", target=0, against=1)
+    figure = xk.show([e] * explainers, titles=["WOMBAT GRADIENTS"] * explainers, style="signed")
+    figure.picture()
+    texts = [t for ax in figure.axes for t in (ax.title, ax.yaxis.label) if t.get_text()]
+    boxes = [part.get_window_extent() for part in [*texts, *figure.legends]]
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(figure.bbox.padded(-1).contains(*xy) for box in boxes for xy in box.corners())
+
+
+def test_an_image_without_a_title_is_shown_under_its_name(shapes):
+    figure = xk.show(shapes[:3], titles=np.array(["a", "b"]))
+    assert [ax.get_title() for ax in figure.axes] == ["a", "b", "shape_0002"]
+
+
+def test_a_grid_may_require_gradients():
+    (ax,) = show_grids({"a": torch.tensor([[0.25]], requires_grad=True)}).axes
+    assert ax.texts[0].get_text() == "0.25"
 
 
 def test_too_many_images_give_a_spread_of_classes(shapes_model):

@@ -8,8 +8,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.patches import Patch
+from matplotlib.text import Text
 from torch import Tensor
 
 from xaikit.core.errors import XaikitError, unknown
@@ -44,6 +47,7 @@ from xaikit.summary import Summary, number, summarize
 Style = Literal["overlay", "signed", "plain"]
 PER_ROW = 6
 SMALL = 9  # points, for what is said of one image
+GAP = 0.1  # inches between panels
 
 
 def show(
@@ -67,6 +71,7 @@ def show(
         raise XaikitError(unknown("style", style, get_args(Style)))
     if not isinstance(limit, Integral) or limit < 1:
         raise XaikitError(f"limit is a number of images, from 1 up, not {limit!r}.")
+    titles = [] if titles is None else list(titles)  # an array has no truth value
     if len(things) == 1 and isinstance(things[0], Mapping):
         titles, things = titles or list(map(str, things[0])), tuple(things[0].values())
     elif len(things) == 1 and isinstance(things[0], list | tuple):
@@ -88,6 +93,7 @@ def show(
     chosen = spread(first.target.tolist(), limit)
     figure = _show_explanations([e[chosen] for e in things], titles, style, sign, masks)
     _footnote(figure, len(chosen), len(first), style)
+    _fit_captions(figure, first.images)
     return figure
 
 
@@ -102,8 +108,8 @@ def _show_explanations(
     things: list[Explanation], titles: Sequence[str], style: Style, sign: Sign, masks: bool
 ) -> Figure:
     first = things[0]
-    figure, places, across = _arrange(len(first), len(things) + 1, first.images)
-    width = _letters(figure)
+    figure, places, across = _lay_out(len(first), len(things) + 1, first.images)
+    width, title_width = _letters(figure, SMALL), _letters(figure, 11)
     facts = [_facts(e) for e in things]
     for i, (photo, *others) in enumerate(places):
         # What holds for all of an image's heatmaps goes above it, and the rest below each.
@@ -116,11 +122,9 @@ def _show_explanations(
             rest = "\n".join(line for line in lines if line not in shared)
             ax.set_xlabel(folded(rest, width), parse_math=False, fontsize=SMALL)
             if across and i % PER_ROW == 0:
-                ax.set_ylabel(
-                    folded(str(title), _letters(figure, 11) - 2), parse_math=False, size=11
-                )
+                ax.set_ylabel(folded(str(title), title_width - 2), parse_math=False, size=11)
             elif not across and (i == 0 or len(things) >= PER_ROW):
-                heading(ax, str(title), _letters(figure, 11))
+                heading(ax, str(title), title_width)
     hide_empty(figure)
     return figure
 
@@ -171,9 +175,12 @@ def percent(share: Any) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def _arrange(count: int, per_image: int, images: Tensor) -> tuple[Figure, np.ndarray, bool]:
+def _lay_out(count: int, per_image: int, images: Tensor) -> tuple[Figure, np.ndarray, bool]:
     """A figure, each image's panels in it, and whether those form a column."""
-    if per_image > PER_ROW:
+    height, width = image_size(images)
+    if width > 1.5 * height:  # no name would fit beside such a flat row
+        across = False
+    elif per_image > PER_ROW:
         across = count > 3
     else:  # the longer of the two lists runs across the page
         across = count > per_image and (count <= PER_ROW or per_image == 2)
@@ -186,10 +193,42 @@ def _arrange(count: int, per_image: int, images: Tensor) -> tuple[Figure, np.nda
     return figure, axes.reshape(count, -1), False
 
 
-def _letters(figure: Figure, size: float = SMALL) -> int:
-    """How many letters of this size fit above a panel."""
-    columns = figure.axes[0].get_gridspec().ncols  # type: ignore[union-attr]
-    return int(figure.get_figwidth() / columns * 118 / size)
+def _grid(figure: Figure) -> np.ndarray:
+    """The figure's panels, in rows and columns."""
+    return np.reshape(figure.axes, figure.axes[0].get_gridspec().get_geometry())  # type: ignore
+
+
+def _letters(figure: Figure, size: float) -> int:
+    """About how many letters of this size fit above a panel."""
+    return int(figure.get_figwidth() / _grid(figure).shape[1] * 118 / size)
+
+
+def _fit_captions(figure: Figure, images: Tensor) -> None:
+    """Shrink any caption that is longer than its panel, and add the height that they all need."""
+    renderer, grid = FigureCanvasAgg(figure).get_renderer(), _grid(figure)
+
+    def inches(part: Artist) -> np.ndarray:
+        return np.divide(part.get_window_extent(renderer).size, figure.dpi)
+
+    beside = max(inches(ax.yaxis.label)[0] for ax in grid[:, 0])
+    wide = (figure.get_figwidth() - beside - GAP) / grid.shape[1] - GAP
+    tall = wide * images.shape[2] / images.shape[3]
+    for ax in figure.axes:
+        _shrink(ax.title, inches(ax.title)[0] / wide)
+        _shrink(ax.xaxis.label, inches(ax.xaxis.label)[0] / wide)
+        _shrink(ax.yaxis.label, inches(ax.yaxis.label)[1] / tall)
+    needed = sum(inches(key)[1] + GAP for key in figure.legends)
+    for row in grid:
+        above = max(inches(ax.title)[1] for ax in row)
+        below = max(inches(ax.xaxis.label)[1] for ax in row)
+        needed += above + tall + below + 2 * GAP
+    figure.set_figheight(max(figure.get_figheight(), needed))
+    # With images, matplotlib's first layout can leave a caption over the edge. Drawing is a second.
+    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+
+
+def _shrink(text: Text, factor: float) -> None:
+    text.set_fontsize(float(text.get_fontsize()) / max(1, factor))
 
 
 def _footnote(figure: Figure, shown: int, count: int, style: Style = "plain") -> None:
@@ -215,7 +254,7 @@ def show_scored(e: Explanation, scores: Sequence[float], columns: int, sign: Sig
     return figure
 
 
-def _show_samples(samples: Any, titles: Sequence[str] | None, masks: bool, limit: int) -> Figure:
+def _show_samples(samples: Any, titles: Sequence[str], masks: bool, limit: int) -> Figure:
     everything = as_samples(samples)
     if titles or len(everything) <= limit:  # titles are those of the first images
         samples = everything[:limit]
@@ -226,12 +265,14 @@ def _show_samples(samples: Any, titles: Sequence[str] | None, masks: bool, limit
     rows, columns = wrap(len(samples), PER_ROW)
     figure, axes = _tiles(rows, columns, images, rows * 0.45)
     width = _letters(figure, 11)
-    titles = titles or [shortened(name, width) for name in samples.names]
+    names = [shortened(name, width) for name in samples.names]
+    titles = [*titles, *names[len(titles) :]]
     for ax, image, mask, title in zip(axes.flat, images, samples.masks, titles, strict=False):
         draw_image(ax, image, mask if masks else None)
         heading(ax, str(title), width)
     hide_empty(figure)
     _footnote(figure, len(samples), len(everything))
+    _fit_captions(figure, images)
     return figure
 
 
@@ -250,9 +291,9 @@ def show_grids(grids: Mapping[str, Any], mask: Tensor | None = None) -> Figure:
     side = min(2.8, WIDTH / len(grids))
     figure, axes = panels(1, len(grids), side + 0.3, side * len(grids), squeeze=False)
     for ax, (title, grid) in zip(axes.flat, grids.items(), strict=True):
-        values = torch.as_tensor(grid).float()
-        ax.imshow(values.numpy(), cmap=HEAT, vmin=0, vmax=1)
-        for (row, column), value in np.ndenumerate(values.numpy()):
+        values = torch.as_tensor(grid).float().numpy(force=True)
+        ax.imshow(values, cmap=HEAT, vmin=0, vmax=1)
+        for (row, column), value in np.ndenumerate(values):
             ink = "white" if value < 0.6 else "black"
             ax.text(column, row, f"{value:.2g}", ha="center", va="center", color=ink, fontsize=13)
         ax.set_axis_off()
@@ -286,10 +327,14 @@ def plot_scores(scores: pd.DataFrame) -> Figure:
     return figure
 
 
-def _say_undefined(ax: Axes, metric: str) -> None:
+def needs_mask(metric: str) -> bool:
+    """Whether the kit's metric of this name, with any settings, compares with the ground truth."""
     method = METRICS.get(metric.partition("(")[0])
-    needs_mask = method is not None and "mask" in method.inputs
-    text = "undefined for\nevery image" + ":\nit needs a box\nor a mask" * needs_mask
+    return method is not None and "mask" in method.inputs
+
+
+def _say_undefined(ax: Axes, metric: str) -> None:
+    text = "undefined for\nevery image" + ":\nit needs a box\nor a mask" * needs_mask(metric)
     ax.text(0.5, 0.5, text, ha="center", va="center", transform=ax.transAxes)
     ax.set_xticks([])
 
