@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 import torch
 
 import xaikit as xk
+from xaikit import exercises
 
 
 @xk.exercise(cases=[(torch.ones(1),), (torch.tensor([1.0, 3.0]),)], slips={"Divide.": torch.sum})
@@ -76,3 +79,39 @@ def test_drawn_cases_repeat_and_leave_the_generators_alone():
 def test_odd_answers_are_refused_with_a_reason(answer, message):
     feedback = xk.check(answer, "example_mean")
     assert feedback.status == "not yet" and message in feedback.message
+
+
+def test_a_lecturers_exercise_replaces_the_courses_of_that_name(monkeypatch):
+    assert "dice" in exercises.exercises()
+    monkeypatch.setattr(exercises, "EXERCISES", {})  # as in a new kernel
+    for name in [name for name in sys.modules if name.startswith("xaikit.notebooks.checks.")]:
+        monkeypatch.delitem(sys.modules, name)
+
+    @xk.exercise(cases=[(2,)])
+    def dice(x):
+        return x + 1
+
+    assert xk.check(lambda x: 3, "dice").status == "correct"
+
+
+def test_a_decorated_solution_names_its_arguments():
+    @xk.exercise(cases=[(2,)])
+    @torch.no_grad()
+    def example_next(count):
+        return count + 1
+
+    assert "count = 2" in xk.check(lambda count: 0, "example_next").details
+
+
+@pytest.mark.parametrize("solution", [lambda x: {"a": x}, lambda x: x / 0])
+def test_a_solution_that_nothing_could_match_is_not_the_students_fault(solution, monkeypatch):
+    monkeypatch.setitem(exercises.exercises(), "odd", exercises.Exercise(solution, [(1,)], {}))
+    with pytest.raises(xk.XaikitError, match="The solution of odd"):
+        xk.check(solution, "odd")
+
+
+def test_check_needs_a_function_and_an_exercise_needs_cases():
+    with pytest.raises(xk.XaikitError, match="function itself"):
+        xk.check(torch.ones(1))
+    with pytest.raises(xk.XaikitError, match="needs `cases`"):
+        xk.exercise(cases=[])(example_mean)

@@ -84,6 +84,8 @@ def exercise(
     def declare(solution: Callable) -> Callable:
         with global_seed(0):
             drawn = [draw(size) for size in SIZES] if draw else []
+        if not (cases or drawn):
+            raise XaikitError(f"The exercise {solution.__name__} needs `cases` or `draw`.")
         EXERCISES[solution.__name__] = Exercise(solution, [*cases, *drawn], slips or {})
         return solution
 
@@ -91,17 +93,21 @@ def exercise(
 
 
 def exercises() -> dict[str, Exercise]:
-    """The course's exercises, and any declared since."""
+    """The course's exercises and the user's, which replace any of the same name."""
+    declared = dict(EXERCISES)
     package = import_module("xaikit.notebooks.checks")
     for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         import_module(module.name)
+    EXERCISES.update(declared)
     return EXERCISES
 
 
 @standard_modes()
 def check(function: Callable, name: str | None = None) -> Feedback:
     """Try a student's function on the exercise that has its name, or else `name`."""
-    name = name or function.__name__
+    if not callable(function):
+        raise XaikitError("check takes the function itself, as in xk.check(dice), not its result.")
+    name = name or getattr(function, "__name__", type(function).__name__)
     if name not in exercises():
         raise XaikitError(unknown("exercise", name, EXERCISES))
     task = EXERCISES[name]
@@ -112,8 +118,13 @@ def check(function: Callable, name: str | None = None) -> Feedback:
     if all(a is None or a is ... or isinstance(a, NotImplementedError) for a in answers):
         return Feedback("not attempted", f"Fill in {name} so that it returns a result.")
     for case, answer, right in zip(task.cases, answers, task.expected, strict=True):
+        if not _same(right, right):  # no answer could pass
+            raise XaikitError(
+                f"The solution of {name} must return numbers, text, or a list or tuple of those. "
+                f"In one case it gives {right!r}."
+            )
         if not _same(answer, right):
-            given = task.solution.__code__.co_varnames
+            given = inspect.signature(task.solution).parameters
             lines = [*zip(given, case, strict=False), ("expected", right), ("yours", answer)]
             details = "\n".join(_line(label, value) for label, value in lines)
             return Feedback("not yet", _hint(task, answers, answer, right), details)
