@@ -14,7 +14,7 @@ from xaikit.course import copies
 from xaikit.course.copies import read, update_course
 from xaikit.course.lab import find_course, split_arguments
 from xaikit.course.outputs import VIEW
-from xaikit.course.reopening import ADVICE, show_stills
+from xaikit.course.reopening import ADVICE, replace_ended_widgets
 
 
 @pytest.fixture
@@ -161,10 +161,10 @@ def test_ended_widgets_leave_their_pictures_and_one_line():
         new_code_cell(metadata={"tags": ["exercise"]}, outputs=[new_output("stream", text="Yes")]),
     ]
     notebook = new_notebook(cells=cells)
-    show_stills(notebook, running=["a", "b", "c"])
+    replace_ended_widgets(notebook, running=["a", "b", "c"])
     assert [len(cell.outputs) for cell in cells] == [1, 1, 1, 1]
     for _ in range(2):
-        show_stills(notebook)
+        replace_ended_widgets(notebook)
         texts = [[x.get("text") or x.data["text/plain"] for x in cell.outputs] for cell in cells]
         assert texts == [["<live>", ADVICE], [], [ADVICE], ["Yes", ADVICE]]
     assert set(cells[0].outputs[0].data) == {"image/png", "text/plain"}

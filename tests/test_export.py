@@ -58,7 +58,8 @@ list(tqdm(range(3)))
 widgets.VBox([xk.live(draw, level=(0, 9, 1)), xk.live(draw, colour=["blue", "red"])])
 """
 TABS = """
-tabs = widgets.Tab([widgets.IntText(1), widgets.IntText(2)], selected_index=1)
+second = widgets.VBox([widgets.IntText(2), widgets.Label("Drag").add_class("xk-not-exported")])
+tabs = widgets.Tab([widgets.IntText(1), second], selected_index=1)
 tabs.set_title(1, "Second")
 tabs
 """

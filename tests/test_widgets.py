@@ -1,5 +1,6 @@
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import xaikit as xk
@@ -113,3 +114,15 @@ def test_plots_note_an_empty_heatmap_and_keep_text_as_text(shapes_model, shapes)
         xk.show(xk.Samples(shapes.images[0], names=[name])),
     ):
         assert drawn.picture().getextrema()[0][0] < 50
+
+
+def test_a_slider_keeps_a_fractional_start_and_slips_with_live_are_named():
+    def draw(x):
+        return Image.new("RGB", (9, 9)), {1: x}
+
+    assert xk.live(draw, x=(0.5, 4.5, 1)).readings == {"1": "0.50"}
+    for choices in (0, 10), ("a", "b", "c"):
+        with pytest.raises(xk.XaikitError, match="low, high, step"):
+            xk.live(draw, x=choices)
+    with pytest.raises(xk.XaikitError, match="not NoneType"):
+        xk.live(lambda x: None, x=True)

@@ -42,19 +42,19 @@ def write_frames(keys: list[str], file: str, seconds: float, size: float) -> Non
 def record(live: Live, seconds: float, size: float) -> dict[str, Any]:
     """Every combination of as many values as time and size allow. The controls take turns."""
     axes = axes_of(live)
-    film, deadline = Film(live, axes), monotonic() + seconds
+    recorder, deadline = Recorder(live, axes), monotonic() + seconds
     with live.picture.hold_sync():  # nobody is watching
-        film.take(tuple(axis.kept[0] for axis in axes))
+        recorder.take(tuple(axis.kept[0] for axis in axes))
         while growing := [axis for axis in axes if axis.waiting]:
             axis = min(growing, key=lambda x: len(x.kept))
             stop = axis.next_stop()
             for state in product(*([stop] if x is axis else x.kept for x in axes)):
-                film.take(state)
-                if film.size > size or monotonic() > deadline:
-                    return film.result()
+                recorder.take(state)
+                if recorder.size > size or monotonic() > deadline:
+                    return recorder.result()
             axis.kept.append(stop)
             axis.waiting.remove(stop)
-    return film.result()
+    return recorder.result()
 
 
 @dataclass
@@ -133,7 +133,7 @@ def _label(control: Any) -> str:
     return f"{control.value:g}" if isinstance(control.value, float) else str(control.value)
 
 
-class Film:
+class Recorder:
     """The frames so far. Each lists its tiles and texts by their numbers in `pieces`."""
 
     def __init__(self, live: Live, axes: list[Axis]) -> None:

@@ -69,7 +69,8 @@ def _widget(key: str, notebook: NotebookNode) -> str:
     kind, state = model(key)["model_name"], model(key)["state"]
     layout, children = model(state["layout"])["state"], state.get("children", [])
     is_progress = any("Progress" in model(part)["model_name"] for part in [key, *children])
-    if is_progress or layout.get("display") == "none" or layout.get("visibility") == "hidden":
+    is_hidden = layout.get("display") == "none" or layout.get("visibility") == "hidden"
+    if is_progress or is_hidden or "xk-not-exported" in state["_dom_classes"]:
         return ""
     if children:
         named = state.get("_titles") or dict(enumerate(state.get("titles", [])))  # 7, then 8

@@ -20,7 +20,7 @@ class Contents(AsyncLargeFileManager):
     async def get(self, path: str, *arguments: Any, **options: Any) -> dict:  # type: ignore[override]
         model = await super().get(path, *arguments, **options)
         if model["type"] == "notebook" and model["content"]:
-            show_stills(model["content"], await self._running_widgets(model["path"]))
+            replace_ended_widgets(model["content"], await self._running_widgets(model["path"]))
         return model
 
     async def _running_widgets(self, path: str) -> Collection[str]:
@@ -38,7 +38,7 @@ class Contents(AsyncLargeFileManager):
         return ()
 
 
-def show_stills(notebook: NotebookNode, running: Collection[str] = ()) -> None:
+def replace_ended_widgets(notebook: NotebookNode, running: Collection[str] = ()) -> None:
     """Turn ended widgets into their pictures, and say what to do where a student would go on."""
     for cell in notebook.cells:
         outputs = cell.get("outputs", [])

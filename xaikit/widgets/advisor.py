@@ -10,7 +10,7 @@ from xaikit.analysis.recommendation import recommend
 from xaikit.analysis.verdict import Recommendation
 from xaikit.samples.containers import Label
 from xaikit.widgets.edits import Edits
-from xaikit.widgets.live import STYLE, control, error_note
+from xaikit.widgets.live import STYLE, apply_look, control, error_note
 
 ABOUT = "Races the kit's explainers on your photos, as xk.recommend(model, bench.samples) does."
 OUTDATED = "The photos or their boxes have changed since this verdict."
@@ -31,7 +31,7 @@ class Advisor(widgets.VBox):
         self.status, self.verdict = widgets.HTML(ABOUT), widgets.HTML()
         bar = widgets.HBox([self.seconds, self.start])
         super().__init__([widgets.HTML(STYLE), bar, self.status, self.verdict])
-        self.add_class("xk").add_class("tex2jax_ignore").add_class("mathjax_ignore")
+        apply_look(self)
 
     def note_changes(self) -> None:
         if self.choice is not None:
@@ -49,7 +49,7 @@ class Advisor(widgets.VBox):
             self.verdict.value = self.choice._repr_html_()
             self.note_changes()
         except Exception as error:  # Jupyter would hide it in its log
-            self.status.value = error_note(error, style="position: static")
+            self.status.value = error_note(error)
         finally:
             self.start.disabled = False
 

@@ -20,10 +20,10 @@ from xaikit.summary import notes_as_html
 from xaikit.widgets.canvas import WHOLE, Canvas, read_photo
 from xaikit.widgets.class_search import ClassSearch, class_text
 from xaikit.widgets.edits import Edits
-from xaikit.widgets.live import STYLE, control, output_text
+from xaikit.widgets.live import STYLE, apply_look, control, error_note, output_text
 
 HELP = "Drag to draw a box (with Shift, inside another), or to move a box or an edge. × removes it."
-LINE = "position: static; padding: 4px 12px; line-height: 24px; min-height: 24px"
+LINE = "padding: 4px 12px; line-height: 24px; min-height: 24px"
 
 
 class Editor(widgets.VBox):
@@ -62,18 +62,22 @@ class Editor(widgets.VBox):
         # An exported page cannot show the canvas. It ignores the class that hides this picture.
         self.still = widgets.Image(format="jpeg").add_class("xk-still")
         previous, following, remove, undo, start_over, save, unmask = self.buttons.values()
+        history = widgets.HBox([undo, start_over, save, self.status])
+        advice = widgets.HTML(f'<div style="line-height: 1.2; font-size: 14px">{HELP}</div>')
+        for part in history, advice, self.classes:
+            part.add_class("xk-not-exported")
         rows = [
             self.header,
             widgets.HBox([self.photo, previous, following, self.upload, remove]),
-            widgets.HBox([undo, start_over, save, self.status]),
-            widgets.HTML(f'<div style="line-height: 1.2; font-size: 14px">{HELP}</div>'),
+            history,
+            advice,
             self.stage,
             self.still,
             self.classes,
             widgets.HBox([self.legend, unmask]),
         ]
         super().__init__(rows)
-        self.add_class("xk").add_class("tex2jax_ignore").add_class("mathjax_ignore")
+        apply_look(self)
         self._act(self._resume)
         if self.error and not isinstance(self.error, UnreadableSample):
             raise self.error  # whereas a bad first photo must not keep the others from being seen
@@ -101,9 +105,7 @@ class Editor(widgets.VBox):
         try:
             self._say(f"{action() or ''} {self._state()}")
         except Exception as error:
-            self.error = error
-            text = escape(str(error) if isinstance(error, XaikitError) else repr(error))
-            self.status.value = f'<div class="xk-error" style="{LINE}" role="alert">{text}</div>'
+            self.error, self.status.value = error, error_note(error, LINE)
         finally:
             self._busy = False
 

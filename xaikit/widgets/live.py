@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
+from numbers import Integral, Real
 from typing import Any, Self
 
 import ipywidgets as widgets
@@ -53,7 +54,7 @@ class Live(widgets.VBox):
         ]
         self.header = widgets.HTML(STYLE)
         super().__init__([self.header, *bars, self.status, self.picture, self.tiles])
-        self.add_class("xk").add_class("tex2jax_ignore").add_class("mathjax_ignore")
+        apply_look(self)
         for name, control in self.controls.items():
             self.watch(control, self.actions.get(name))
         self.refresh()
@@ -88,7 +89,7 @@ class Live(widgets.VBox):
             self._present(*result if isinstance(result, tuple) else (result, {}))
             self.error = None
         except Exception as error:
-            self.error, status = error, error_note(error)
+            self.error, status = error, error_note(error, "position: absolute") + IDLE
         finally:
             self._busy = False
             self.status.value = status
@@ -97,6 +98,11 @@ class Live(widgets.VBox):
 
     def _present(self, drawing: Figure | Image.Image, readings: Mapping[str, Any]) -> None:
         frame = drawing.picture() if isinstance(drawing, Figure) else drawing
+        if not isinstance(frame, Image.Image):
+            raise XaikitError(
+                "draw must return a PIL image or a figure of the kit's, not "
+                f"{type(frame).__name__}. Use xaikit.figures.panels in place of plt.subplots."
+            )
         if self.frame is None:
             self.picture.width, self.picture.height = map(str, frame.size)
             self.picture.layout.height = "auto"
@@ -104,7 +110,7 @@ class Live(widgets.VBox):
         elif frame.size != self.frame.size:
             frame = ImageOps.pad(frame, self.frame.size, color="white")
         self.frame, self.picture.value = frame, encode(frame, "jpeg")
-        self.readings = {name: _text(value) for name, value in readings.items()}
+        self.readings = {str(name): _text(value) for name, value in readings.items()}
         tiles = (f"<div>{escape(k)}<b>{escape(v)}</b></div>" for k, v in self.readings.items())
         self.tiles.value = f'<div class="xk-tiles">{"".join(tiles)}</div>' if readings else ""
 
@@ -124,9 +130,14 @@ class Live(widgets.VBox):
         return data | {WIDGET_VIEW: self.get_view_spec(), "text/plain": "<live>"}, metadata
 
 
+def apply_look(widget: widgets.Widget) -> widgets.Widget:
+    """Let `STYLE` apply to it, and keep Jupyter from reading a $ in a name as a formula."""
+    return widget.add_class("xk").add_class("tex2jax_ignore").add_class("mathjax_ignore")
+
+
 def error_note(error: Exception, style: str = "") -> str:
     text = escape(str(error) if isinstance(error, XaikitError) else repr(error))
-    return f'<div class="xk-error" style="{style}" role="alert">{text}</div>{IDLE}'
+    return f'<div class="xk-error" style="{style}" role="alert">{text}</div>'
 
 
 def by_label(methods: Sequence[Method]) -> dict[str, Method]:
@@ -164,8 +175,11 @@ def control(name: str, choices: Any, value: Any = None) -> widgets.Widget:
     if isinstance(choices, bool):
         return widgets.Checkbox(choices, indent=False, layout={"width": "auto"}, **look)
     if isinstance(choices, tuple):
+        if len(choices) != 3 or not all(isinstance(x, Real) for x in choices):
+            raise XaikitError(f"Give {name} as (low, high, step), or its choices in a list.")
         low, high, step = choices
-        kind = widgets.IntSlider if isinstance(step, int) else widgets.FloatSlider
+        is_whole = isinstance(step, Integral) and low == int(low)
+        kind = widgets.IntSlider if is_whole else widgets.FloatSlider
         start = low if value is None else value
         return kind(start, min=low, max=high, step=step, layout={"width": "330px"}, **look)
     options = list(choices.items()) if isinstance(choices, Mapping) else list(choices)
@@ -177,8 +191,8 @@ def live(draw: Callable, **choices: Any) -> Live:
     """A widget that calls `draw` with the controls' values, and shows the figure it returns.
 
     Each keyword makes a control: a slider from (low, high, step), a checkbox from a bool, a
-    dropdown from a list or a dict. It starts at that parameter's default. `draw` may also return
-    (figure, {"name": number}).
+    dropdown from a list or a dict. A slider or a dropdown starts at that parameter's default.
+    `draw` may also return (figure, {"name": number}).
     """
     parameters = inspect.signature(draw).parameters
     starts = {name: p.default for name, p in parameters.items() if p.default is not p.empty}

@@ -15,9 +15,8 @@ from xaikit.core.isolation import standard_modes
 from xaikit.evaluation.accuracy import AccuracyCheck, near_chance_notes
 from xaikit.evaluation.batch import as_samples
 from xaikit.evaluation.plan import make_plan
-from xaikit.evaluation.registry import METRICS
-from xaikit.figures import caption, encode, panels
-from xaikit.plots import show_scored
+from xaikit.figures import caption, encode, panels, shortened
+from xaikit.plots import needs_mask, show_scored
 from xaikit.samples.containers import Label, Samples
 from xaikit.samples.loading import load_samples
 from xaikit.summary import notes_as_html, number
@@ -25,7 +24,7 @@ from xaikit.widgets.advisor import Advisor
 from xaikit.widgets.compare import compare
 from xaikit.widgets.editor import Editor
 from xaikit.widgets.explore import explore
-from xaikit.widgets.live import BUSY, STYLE, WIDGET_VIEW, Live, control, error_note
+from xaikit.widgets.live import BUSY, STYLE, WIDGET_VIEW, Live, apply_look, control, error_note
 
 SHOWN = 5  # images at one end of a ranking
 
@@ -102,7 +101,7 @@ class Workbench(widgets.Tab):
         try:
             notes = self._notes(version)
             self.editor.show_notes(notes)
-            above = [widgets.HTML(notes_as_html(notes)).add_class("xk")] if notes else []
+            above = [apply_look(widgets.HTML(notes_as_html(notes)))] if notes else []
             if tab == 1:
                 view: Live = explore(self.model, samples)
             else:
@@ -110,8 +109,7 @@ class Workbench(widgets.Tab):
             page.children = [*above, view]
             self._built[tab] = (name, version)
         except Exception as error:  # Jupyter would hide it in its log
-            note = error_note(error, style="position: static")
-            page.children = [widgets.HTML(STYLE + note).add_class("mathjax_ignore")]
+            page.children = [apply_look(widgets.HTML(STYLE + error_note(error)))]
             self._built.pop(tab, None)
 
     _ipython_display_ = None  # with ipywidgets 7, Jupyter would call this in place of the next
@@ -177,7 +175,7 @@ class Extremes(Live):
                 raise e
             figure = show_scored(e, list(shown.values()), SHOWN, self.plan.sign)
             for ax, name, label in zip(figure.axes, shown, e.captions, strict=False):
-                caption(ax, f"{name if len(name) <= 18 else '…' + name[-17:]}\n{label}", 18)
+                caption(ax, f"{shortened(name, 18)}\n{label}", 18)
         else:
             figure, ax = panels(height=4.1)
             ax.set_axis_off()
@@ -187,8 +185,7 @@ class Extremes(Live):
         return figure.picture(), shown, readings | counts
 
     def _why_none(self, metric: str) -> str:
-        method = METRICS.get(metric.partition("(")[0])
         has_scores = self.scores["value"][self.scores.metric == metric].notna().any()
-        if method and "mask" in method.inputs and not has_scores:
+        if needs_mask(metric) and not has_scores:
             return f"{metric} needs a box or a mask of the explained class,\nand no image has one."
         return f"{metric} is undefined on every image for this explainer."
