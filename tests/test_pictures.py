@@ -159,7 +159,7 @@ def test_a_slice_keeps_each_images_settings_and_contrast(index, rows):
 def test_bad_indices():
     e = xk.explain(small(), IMAGES, "saliency")
     assert [one.names for one in e] == [["0"], ["1"], ["2"], ["3"]]
-    for index, message in [("cat", "cat"), ([True, False], "4 booleans"), (1.5, "position")]:
+    for index, message in [("cat", "cat"), ([True, False], "2 .* for 4 images"), (1.5, "position")]:
         with pytest.raises(XaikitError, match=message):
             e[index]
 
