@@ -39,9 +39,9 @@ def capture(net: nn.Module, example: Tensor, pick: Callable = lambda result: res
         if "DataDependent" in type(error).__name__:
             cause = "it branches on the values in a tensor"
         raise NotApplicable(
-            f"This model cannot be captured as a graph ({cause}). Canonization, LRP, DeepLift, "
-            "Guided Backprop and Deconvolution need one; the other gradient, CAM and perturbation "
-            "explainers do not."
+            f"This model cannot be captured as a graph ({cause}). Canonization, the rule-based "
+            "explainers, attention rollout, DeepLift, Guided Backprop and Deconvolution need one; "
+            "the other gradient, CAM and perturbation explainers do not."
         ) from error
 
 
