@@ -7,11 +7,15 @@ import quantus
 import torch
 from pytorch_grad_cam.metrics.road import NoisyLinearImputer
 from scipy import ndimage, stats
+from scipy.ndimage import gaussian_filter
+from scipy.stats import rankdata
 from skimage.metrics import structural_similarity
 from torch import nn
 
 import xaikit as xk
 from tests.nets import Net, gap, linear, random, seeded
+from xaikit.core.maps import mean_ranks, ranking
+from xaikit.core.randomness import noise_like
 from xaikit.evaluation.registry import METRICS
 from xaikit.imputation import impute
 from xaikit.metrics.removal import curve
@@ -209,6 +213,60 @@ def test_imputation_agrees_with_the_grad_cam_package():
     image, hole = random(3, 12, 12), random(12, 12, seed=1) > 0.4
     hole[[0, -1]] = hole[:, [0, -1]] = False  # there, neighbours wrap round to the next row
     assert gap(impute(image, hole), NoisyLinearImputer(noise=0)(image, ~hole)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_imputation_solves_its_equations(seed):
+    """Against a direct solver, on blobs and on speckle, at odd sizes and on single rows."""
+    rng = np.random.default_rng(seed)
+    height, width = (1, 37) if seed == 0 else rng.integers(2, 45, size=2).tolist()
+    depth = gaussian_filter(rng.random((height, width)), rng.choice([0, 1, 6]))
+    hole = depth > np.quantile(depth, rng.choice([0.01, 0.3, 0.8]))
+    image = random(3, height, width, seed=seed).double()
+
+    rows, columns = (2 * np.eye(n) + np.eye(n, k=1) + np.eye(n, k=-1) for n in (height, width))
+    weights, missing = np.kron(rows, columns), hole.ravel()
+    equations, pixels = (np.diag(weights.sum(1)) - weights)[missing], image.flatten(1).T.numpy()
+    expected = pixels.copy()
+    known = -equations[:, ~missing] @ pixels[~missing]
+    expected[missing] = np.linalg.solve(equations[:, missing], known)
+    for given, tolerance in ((image.float(), 1e-3), (image.float(), 1e-5), (image, 1e-9)):
+        found = impute(given, torch.from_numpy(hole), tolerance)
+        assert gap(found.flatten(1).T, expected) < 3 * tolerance
+        assert torch.equal(found[:, ~hole], given[:, ~hole])
+
+
+def test_imputation_ignores_what_the_hole_held_and_the_rest_of_the_batch():
+    images, holes = random(7, 3, 200, 200), random(7, 200, 200, seed=1) > random(7, 1, 1)
+    holes[0], images[1] = False, 0.25
+    found = impute(images, holes, 1e-3)
+    assert torch.equal(found, impute(images * ~holes[:, None], holes, 1e-3))
+    assert (
+        gap(found, torch.stack([impute(*x, 1e-3) for x in zip(images, holes, strict=True)])) < 1e-5
+    )
+    assert torch.equal(found[:2], images[:2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ranks_agree_with_scipy_and_ties_follow_the_random_control(dtype):
+    images = random(4, 1, 30, 30)
+    values = ((4 * random(4, 30, 30, seed=1) - 2).round() * 1e-30 ** random(4, 1, 1)).to(dtype)
+    rows = values.flatten(1)
+    assert np.array_equal(mean_ranks(rows) + 1, rankdata(rows, axis=1))
+
+    noise = xk.explain(linear(torch.ones(1, 30, 30)), images, "random", seed=3).attribution
+    order = np.lexsort([-noise.flatten(1).numpy(), -rows.numpy()])
+    assert np.array_equal(ranking(values, images, seed=3).flatten(1), order.argsort())
+
+
+def test_noise_has_the_right_moments_and_is_each_images_own():
+    images = random(3, 3, 20, 20)
+    for kind, variance in (("normal", 1), ("uniform", 1 / 3)):
+        draws = torch.stack(list(noise_like(images, kind, 50, seed=0)))
+        assert abs(draws.mean()) < 0.01 and draws.var() == pytest.approx(variance, rel=0.02)
+        between = torch.corrcoef(draws.flatten(0, 1).flatten(1)) - torch.eye(150)
+        assert between.abs().max() < 5 / 1200**0.5
+        assert torch.equal(draws[:, 2], torch.cat(list(noise_like(images[2:], kind, 50, seed=0))))
 
 
 def test_faithfulness_correlation_is_one_for_a_linear_models_true_attribution():

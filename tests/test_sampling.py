@@ -12,7 +12,7 @@ from torch import nn
 
 import xaikit as xk
 from tests.nets import Net, gap, linear, plain, random, seeded
-from xaikit.core.randomness import generator, global_seed
+from xaikit.core.randomness import generators, global_seed
 from xaikit.explainers.sampling import _seed_for, superpixels
 
 FITS = ["lime", "kernel_shap"]
@@ -123,7 +123,7 @@ def test_infidelity_by_hand():
     # Removing a feature lowers the logit by 3 or by 1, and the relevance claims 1 for both. The
     # best factor is then the mean fall, which leaves the falls' variance.
     x = torch.ones(1, 2)
-    first = (generator(x[0], 0).integers(2, size=100) == 0).mean()
+    first = (generators(x, 0)[0].integers(2, size=100) == 0).mean()
     explanation = xk.explain(linear([3.0, 1.0]), x, "uniform", target=0)
     score = xk.score(explanation, "infidelity", draws=100)
     assert score.item() == pytest.approx(4 * first * (1 - first))
@@ -137,7 +137,7 @@ def test_infidelity_is_zero_for_a_linear_models_true_attribution(shape):
 
 
 def test_infidelity_agrees_with_captum_at_any_scale_and_channel_count():
-    net, corners = plain(), generator(IMAGE[0], 0)
+    net, corners = plain(), generators(IMAGE, 0)[0]
     attribution = xk.explain(net, IMAGE, "input_x_gradient", target=1).attribution
 
     def perturb(images):

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import update_wrapper
 from types import CellType, FunctionType
 from typing import Any
@@ -84,7 +84,9 @@ def standard_modes() -> Iterator[None]:
         _TURN,
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
         full_precision(),
+        ExitStack() as off,
     ):
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            off.enter_context(torch.autocast(device, enabled=False))
         yield

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xaikit.core.errors import NotApplicable, XaikitError, unknown
-from xaikit.core.randomness import generator
+from xaikit.core.randomness import random_map
 
 Sign = Literal["absolute", "positive"]
 
@@ -30,12 +30,44 @@ def to_heatmap(attribution: Tensor, sign: Sign = "absolute") -> Tensor:
 
 def ranking(values: Tensor, images: Tensor, seed: int) -> Tensor:
     """Each entry's place in its image, from 0 for the largest. Ties fall in a random order."""
-    rows = values.detach().flatten(1).cpu().numpy()
-    places = np.empty(rows.shape, np.int32)
-    for row, place, image in zip(rows, places, images, strict=True):
-        shuffle = generator(image, seed).permutation(len(row))
-        place[shuffle[np.argsort(-row[shuffle])]] = np.arange(len(row))
-    return torch.from_numpy(places).view(values.shape).to(values.device)
+    rows = values.detach().flatten(1)
+    # It is the order of the `random` control, so that and the blank sheet share their passes.
+    shuffle = _order(-random_map(images, rows.shape[1:], seed).to(rows.device))
+    order = shuffle.gather(1, _order(-rows.gather(1, shuffle)))
+    places = torch.arange(rows.shape[1], dtype=torch.int32, device=rows.device).expand_as(rows)
+    return torch.empty_like(places).scatter_(1, order, places).view(values.shape)
+
+
+def mean_ranks(values: Tensor) -> Tensor:
+    """Each entry's place in its row (N, K), from 0 for the least. Ties share their mean place."""
+    order = _order(values)
+    places = torch.arange(values.shape[1]).to(values).expand_as(values)
+    tie = F.pad(values.gather(1, order).diff().ne(0).cumsum(1), (1, 0))  # equal for equal values
+    first = places.scatter_reduce(1, tie, places, "amin", include_self=False)
+    last = places.scatter_reduce(1, tie, places, "amax", include_self=False)
+    return torch.empty_like(values).scatter_(1, order, ((first + last) / 2).gather(1, tie))
+
+
+def _order(rows: Tensor) -> Tensor:
+    """The indices that sort each row upwards. Equal entries keep their order, on any machine.
+
+    A float's bits, read as an integer, grow with its magnitude. A CPU sorts one row of integers
+    ten times as fast as floats.
+    """
+    rows = rows if rows.dtype == torch.float64 else rows.float()
+    integer = torch.int64 if rows.dtype == torch.float64 else torch.int32
+    keys = rows.abs().view(integer) * rows.sign().to(integer)
+    return torch.stack([row.argsort(stable=True) for row in keys])
+
+
+def ascending(rows: Tensor) -> Tensor:
+    """Each row's values from the least. On a CPU, NumPy sorts far faster than torch."""
+    return torch.from_numpy(np.sort(rows.detach().numpy())) if rows.is_cpu else rows.sort().values
+
+
+def choose(mask: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
+    """`torch.where(mask, inside, outside)` for finite values, in a fifth of a CPU's time."""
+    return outside.lerp(inside, mask.to(inside.dtype))
 
 
 def upsample(maps: Tensor, images: Tensor) -> Tensor:

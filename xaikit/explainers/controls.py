@@ -5,17 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xaikit.core.methods import Seed, explainer
-from xaikit.core.randomness import generator
+from xaikit.core.randomness import random_map
 from xaikit.model.working import WorkingCopy
 
 
 @explainer("Random noise", "control", is_control=True)
 def random(model: WorkingCopy, images: Tensor, target: Tensor, seed: Seed = 0) -> Tensor:
     """An independent uniform number in [0, 1] for each pixel."""
-    shape = _blank(images).shape[1:]
-    # Its own stream, so that it shares no numbers with a metric that has the same seed.
-    noise = [generator(image, seed).spawn(1)[0].random(shape, "float32") for image in images]
-    return torch.stack(list(map(torch.from_numpy, noise))).to(images)
+    return random_map(images, _blank(images).shape[1:], seed).to(images)
 
 
 @explainer("Centre blob", "control", is_control=True)

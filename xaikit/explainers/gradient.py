@@ -1,13 +1,13 @@
 """Explainers made of the plain gradient. They depend on the model's function alone."""
 
-from functools import cache
+from functools import cache, reduce
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from xaikit.core.methods import Range, Seed, explainer
-from xaikit.core.randomness import generator
+from xaikit.core.randomness import noise_like
 from xaikit.explainers.needs import input_gradient
 from xaikit.model.fills import Baseline, filler
 from xaikit.model.working import WorkingCopy
@@ -75,12 +75,6 @@ def smoothgrad(
     seed: Seed = 0,
 ) -> Tensor:
     """The mean gradient over copies of the image with Gaussian noise of this deviation."""
-    seeds = [int(generator(image, seed).integers(2**63)) for image in images]
-    sources = [torch.Generator().manual_seed(number) for number in seeds]
-
-    def noisy() -> Tensor:
-        normal = torch.stack([torch.randn(images.shape[1:], generator=each) for each in sources])
-        return images.add(normal.to(images), alpha=noise)
-
-    gradients = model.each(model.gradient, (noisy() for _ in range(draws)), target)
-    return sum(gradients, torch.zeros_like(images)) / draws
+    normals = noise_like(images, "normal", draws, seed)
+    noisy = (images.add(normal, alpha=noise) for normal in normals)
+    return reduce(torch.add, model.each(model.gradient, noisy, target)) / draws

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import product, tee
 from typing import Annotated
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from xaikit.core.errors import XaikitError
 from xaikit.core.maps import image_size
 from xaikit.core.methods import Range, Seed, explainer
-from xaikit.core.randomness import generator
+from xaikit.core.randomness import generators
 from xaikit.model.fills import Baseline, filler
 from xaikit.model.working import WorkingCopy
 
@@ -66,8 +67,8 @@ def rise(
     seed: Seed = 0,
 ) -> Tensor:
     """The mean logit over random masks that show a pixel, less the mean over all masks."""
-    image_size(images)
-    per_image = [_random_masks(image, masks, cells, keep, seed) for image in images]
+    sources = generators(images, seed)
+    per_image = [_random_masks(images, masks, cells, keep, random) for random in sources]
     to_apply, to_weigh = tee(map(torch.stack, zip(*per_image, strict=True)))
     logits = model.each(model.logit, (mask * images for mask in to_apply), target)
 
@@ -83,13 +84,12 @@ def rise(
 
 
 def _random_masks(
-    image: Tensor, count: int, cells: int, keep: float, seed: int
+    images: Tensor, count: int, cells: int, keep: float, random: np.random.Generator
 ) -> Iterator[Tensor]:
     """Grids of zeros and ones, enlarged smoothly and shifted by up to a cell."""
-    _, height, width = image.shape
+    height, width = image_size(images)
     cell = (math.ceil(height / cells), math.ceil(width / cells))
-    random = generator(image, seed)
-    grids = torch.from_numpy(random.random((count, 1, 1, cells, cells)) < keep).to(image)
+    grids = torch.from_numpy(random.random((count, 1, 1, cells, cells)) < keep).to(images)
     for grid, (y, x) in zip(grids, random.integers(cell, size=(count, 2)).tolist(), strict=True):
         smooth = F.interpolate(grid, (height + cell[0], width + cell[1]), mode="bilinear")
         yield smooth[0, :, y : y + height, x : x + width]

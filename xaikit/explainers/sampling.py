@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from xaikit.core.maps import choose
 from xaikit.core.methods import Range, Seed, explainer
-from xaikit.core.randomness import generator, global_seed
+from xaikit.core.randomness import generators, global_seed
 from xaikit.explainers.needs import input_gradient
 from xaikit.model.fills import Baseline, filler
 from xaikit.model.working import WorkingCopy
@@ -109,7 +110,7 @@ def _fit(
 
     def forward(switches: Tensor) -> Tensor:
         shown = switches.to(image.device).bool()[:, numbers]
-        return model.logit(torch.where(shown, image, hidden), target).cpu()
+        return model.logit(choose(shown, image, hidden), target).cpu()
 
     on = torch.ones(1, len(sizes))
     if len(sizes) == 1:
@@ -176,4 +177,4 @@ def gradient_shap(
 
 
 def _seed_for(image: Tensor, seed: int) -> int:
-    return int(generator(image, seed).integers(2**32))
+    return int(generators(image[None], seed)[0].integers(2**32))

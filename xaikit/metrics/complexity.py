@@ -1,10 +1,11 @@
 """Is the heatmap simple enough to read?"""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from xaikit.core.maps import ascending
 from xaikit.core.methods import metric
+from xaikit.core.precision import in_double
 
 
 @metric("Sparseness", "higher", "complexity", "Chalasani et al. 2020, arXiv:1810.06583")
@@ -13,6 +14,6 @@ def sparseness(heatmap: Tensor) -> Tensor:
 
     With the n values sorted upwards, it is sum_i (2 i - n - 1) L_i / (n sum_i L_i).
     """
-    values = torch.from_numpy(np.sort(heatmap.detach().flatten(1).cpu().numpy())).double()
+    values = in_double(ascending(heatmap.flatten(1)))
     n = values.shape[1]
-    return values @ torch.arange(1 - n, n, 2).double() / (n * values.sum(1))
+    return values @ torch.arange(1 - n, n, 2).to(values) / (n * values.sum(1))

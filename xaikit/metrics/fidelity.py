@@ -3,11 +3,13 @@
 from typing import Annotated
 
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from xaikit.core.errors import XaikitError
+from xaikit.core.maps import choose
 from xaikit.core.methods import Range, Seed, metric
-from xaikit.core.randomness import generator
+from xaikit.core.randomness import generators
 from xaikit.model.fills import Fill, filler
 from xaikit.model.working import WorkingCopy
 
@@ -37,13 +39,14 @@ def infidelity(
     if side > min(shape):
         raise XaikitError(f"Infidelity needs patch <= {min(shape)}, the side.")
 
-    def score(image: Tensor, blank: Tensor, target: Tensor, relevance: Tensor) -> Tensor:
+    def score(
+        image: Tensor, blank: Tensor, target: Tensor, relevance: Tensor, random: Generator
+    ) -> Tensor:
         """To Captum the input is a mask of the pixels that are shown, in all channels."""
-        random = generator(image, seed)
 
         def forward(shown: Tensor) -> Tensor:
             shown = shown.bool().to(image.device)
-            frames = torch.where(shown[:, None] if image.ndim == 3 else shown, image, blank)
+            frames = choose(shown[:, None] if image.ndim == 3 else shown, image, blank)
             return model.logit(frames, target).cpu().double()
 
         def perturb(shown: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,5 +67,7 @@ def infidelity(
             normalize=True,
         )
 
-    scores = map(score, images, filler(model, images, fill), target, relevance)
+    scores = map(
+        score, images, filler(model, images, fill), target, relevance, generators(images, seed)
+    )
     return torch.cat(list(scores)).clamp(min=0).to(images)  # a perfect fit may round below 0

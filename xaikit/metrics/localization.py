@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xaikit.core.maps import ascending
 from xaikit.core.methods import Range, Share, metric
 
 ARRAS = "Arras, Osman and Samek 2022, arXiv:2003.07258"
@@ -69,9 +70,8 @@ def rank_accuracy(heatmap: Tensor, mask: Tensor) -> Tensor:
     """
     heatmap, mask = torch.broadcast_tensors(heatmap, mask.bool())
     k = total(mask)
-    rows = heatmap.detach().reshape(k.numel(), -1).cpu().numpy()
-    kth = [np.partition(row, -n)[-n] for row, n in zip(rows, k.flatten().tolist(), strict=True)]
-    cut = heatmap.new_tensor(kth).view(*k.shape, 1, 1)
+    values = ascending(heatmap.flatten(-2))
+    cut = values.gather(-1, values.shape[-1] - k.clamp(min=1)[..., None])[..., None]  # the Kth
     above, tied = heatmap > cut, heatmap == cut
     hits = total(above & mask) + (k - total(above)) * total(tied & mask) / total(tied)
     return _defined(hits / k, heatmap, mask)

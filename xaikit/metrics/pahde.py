@@ -14,6 +14,7 @@ from torch import Tensor
 from xaikit.core.errors import NotApplicable
 from xaikit.core.maps import image_size, ranking, to_relevance
 from xaikit.core.methods import Seed, metric
+from xaikit.core.precision import in_double
 from xaikit.metrics.removal import Patch, Steps, probabilities
 from xaikit.metrics.stability import FIXED_MAPS, Draws, Radius, noisy_copies, other_classes, ssim
 from xaikit.model.working import WorkingCopy
@@ -39,8 +40,8 @@ def region_perturbation(
     side = patch or 14
     if side > min(image_size(images)):
         raise NotApplicable(f"A patch of {side} pixels does not fit into the image.")
-    sums = F.avg_pool2d(relevance[:, None].double(), side, stride=1)[:, 0]
-    places = ranking(sums, images, seed)
+    sums = F.avg_pool2d(in_double(relevance[:, None]), side, stride=1)[:, 0]
+    places = ranking(sums, images, seed).cpu()
     series = [
         _blurred_in_turn(image, _corners(order, side, patches), side)
         for image, order in zip(images, places, strict=True)
@@ -51,7 +52,7 @@ def region_perturbation(
 
 def _corners(places: Tensor, side: int, count: int) -> Iterator[tuple[int, int] | None]:
     """The top left corner of the best patch that is still free, again and again."""
-    places, taken = places.cpu().clone(), places.numel()
+    places, taken = places.clone(), places.numel()
     for _ in range(count):
         top, left = divmod(int(places.argmin()), places.shape[1])
         yield None if places[top, left] == taken else (top, left)
@@ -89,7 +90,7 @@ def average_sensitivity(
     for noisy in noisy_copies(images, draws, in_pixels, seed):
         change = _scaled(to_relevance(explain(noisy, target))) - _scaled(relevance)
         changes.append(change.norm(dim=1))
-    return torch.stack(changes).mean(0) / model.normalize(images).flatten(1).norm(dim=1).cpu()
+    return torch.stack(changes).mean(0) / in_double(model.normalize(images).flatten(1).norm(dim=1))
 
 
 @variant("Random logit", "lower", "randomization", passes=2)
@@ -114,5 +115,5 @@ def random_logit(
 
 def _scaled(relevance: Tensor) -> Tensor:
     """Each map as one row, over its root mean square."""
-    rows = relevance.flatten(1).cpu().double()
+    rows = in_double(relevance.flatten(1))
     return rows / rows.square().mean(1, keepdim=True).sqrt()

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xaikit.core.maps import correlation, image_size, ranking
+from xaikit.core.maps import choose, correlation, image_size, ranking
 from xaikit.core.methods import Range, Seed, metric
-from xaikit.core.randomness import generator
+from xaikit.core.randomness import generators, noise_like
 from xaikit.imputation import impute
 from xaikit.model.fills import Fill, filler
 from xaikit.model.working import WorkingCopy
@@ -23,6 +23,7 @@ RISE = "Petsiuk, Das and Saenko 2018, arXiv:1806.07421"
 SAMEK = "Samek et al. 2017, arXiv:1509.06321"
 BHATT = "Bhatt et al. 2020, arXiv:2005.00631"
 BLUECHER = "Blücher, Vielhaben and Strodthoff 2024, arXiv:2401.06654"
+IMPUTED_TO = 1e-3  # of an image's range: a quarter of one 8-bit level
 Steps = Annotated[int, Range(1, 100, limit=100_000)]
 Patch = Annotated[int | None, Range(1, 56, limit=8192)]
 
@@ -69,10 +70,10 @@ def relevance_gain(
 ) -> Tensor:
     """The insertion area less the deletion area. On average a random order scores 0, whatever
     the fill. Also called symmetric relevance gain."""
-    counts, places = _schedule(images, relevance, steps, seed)
+    counts, places = schedule(images, relevance, steps, seed)
     blank = filler(model, images, fill)
-    deleting = (torch.where(places < count, blank, images) for count in counts)
-    inserting = (torch.where(places < count, images, blank) for count in counts[1:-1])
+    deleting = (choose(places < count, blank, images) for count in counts)
+    inserting = (choose(places < count, images, blank) for count in counts[1:-1])
     table = probabilities(model, chain(deleting, inserting), target)
 
     deleted, between = table[:, : len(counts)], table[:, len(counts) :]
@@ -92,14 +93,14 @@ def curve(
     insert: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The shares of pixels changed, from 0 to 1, and each image's probability at every share."""
-    counts, places = _schedule(images, relevance, steps, seed)
+    counts, places = schedule(images, relevance, steps, seed)
     blank = filler(model, images, fill)
     start, end = (blank, images) if insert else (images, blank)
-    frames = (torch.where(places < count, end, start) for count in counts)
+    frames = (choose(places < count, end, start) for count in counts)
     return counts.to(images) / counts[-1], probabilities(model, frames, target)
 
 
-def _schedule(images: Tensor, relevance: Tensor, steps: int, seed: int) -> tuple[Tensor, Tensor]:
+def schedule(images: Tensor, relevance: Tensor, steps: int, seed: int) -> tuple[Tensor, Tensor]:
     """How many pixels have changed at each step, from none to all, and each pixel's turn."""
     counts = (torch.arange(steps + 1) * relevance[0].numel() // steps).unique()
     places = ranking(relevance, images, seed)
@@ -131,7 +132,7 @@ def region_perturbation(
     sums, spread = _tiles(images, relevance, patch)
     blank, places = filler(model, images, fill), spread(ranking(sums, images, seed))
     counts = range(min(patches, sums[0].numel()) + 1)
-    frames = (torch.where(places < count, blank, images) for count in counts)
+    frames = (choose(places < count, blank, images) for count in counts)
     before, *after = probabilities(model, frames, target).unbind(1)
     return (before - torch.stack(after)).mean(0)
 
@@ -150,12 +151,11 @@ def road(
     imputed from their neighbours, with a little noise. The holes' shape then gives less away."""
     image_size(images)
     places = ranking(relevance, images, seed)
-    normal = [generator(image, seed).normal(0, noise, image.shape) for image in images]
-    jitter = images.new_tensor(np.stack(normal))
+    (normal,) = noise_like(images, "normal", 1, seed)
 
     def imputed(share: float) -> Tensor:
         holes = places < int(share * places[0].numel())
-        return torch.stack(list(map(impute, images, holes))) + holes[:, None] * jitter
+        return impute(images, holes, IMPUTED_TO) + noise * holes[:, None] * normal
 
     frames = chain([images], map(imputed, np.atleast_1d(shares)))
     before, *after = probabilities(model, frames, target).unbind(1)
@@ -179,11 +179,11 @@ def faithfulness_correlation(
     sums, spread = _tiles(images, relevance, patch)
     count, blank = sums[0].numel(), filler(model, images, fill)
     numbers = np.tile(np.arange(count), (draws, 1))
-    orders = np.stack([generator(image, seed).permuted(numbers, axis=1) for image in images], 1)
+    orders = np.stack([random.permuted(numbers, axis=1) for random in generators(images, seed)], 1)
     sets = torch.from_numpy(orders < max(1, round(share * count))).to(images.device)
     sets = sets.view(draws, *sums.shape)
 
-    frames = (torch.where(spread(removed), blank, images) for removed in sets)
+    frames = (choose(spread(removed), blank, images) for removed in sets)
     logits = torch.stack(list(model.each(model.logit, frames, target)))
     falls = model.logit(images, target) - logits
     # Less any one patch's value, a constant heatmap sums to exactly zero for every set.

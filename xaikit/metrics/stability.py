@@ -15,9 +15,10 @@ from torch import Tensor
 
 from xaikit.core.errors import NotApplicable
 from xaikit.core.isolation import private_copy
-from xaikit.core.maps import Sign, correlation, image_size, to_heatmap, to_relevance
+from xaikit.core.maps import Sign, correlation, image_size, mean_ranks, to_heatmap, to_relevance
 from xaikit.core.methods import Range, Seed, metric
-from xaikit.core.randomness import generator
+from xaikit.core.precision import in_double
+from xaikit.core.randomness import generators, noise_like
 from xaikit.model.working import WorkingCopy, sibling
 
 YEH = "Yeh et al. 2019, arXiv:1901.09392"
@@ -74,10 +75,7 @@ def _changes(
 
 def noisy_copies(images: Tensor, draws: int, radius: float | Tensor, seed: int) -> Iterator[Tensor]:
     """The images with uniform noise within the radius, so many times."""
-    sources = [generator(image, seed) for image in images]
-    for _ in range(draws):
-        unit = np.stack([source.random(images.shape[1:], np.float32) for source in sources])
-        yield images + radius * (2 * torch.from_numpy(unit).to(images) - 1)
+    return (images + radius * unit for unit in noise_like(images, "uniform", draws, seed))
 
 
 @metric("Random logit", "lower", "randomization", "Sixt et al. 2020, arXiv:1912.09818", passes=2)
@@ -115,8 +113,8 @@ def class_correlation(
 def _random_classes(
     model: WorkingCopy, images: Tensor, target: Tensor, explain: Callable, seed: int
 ) -> Tensor:
-    pairs = zip(images, other_classes(model, target, explain), strict=True)
-    drawn = [classes[generator(image, seed).integers(len(classes))] for image, classes in pairs]
+    pairs = zip(generators(images, seed), other_classes(model, target, explain), strict=True)
+    drawn = [classes[random.integers(len(classes))] for random, classes in pairs]
     return target.new_tensor(drawn)
 
 
@@ -148,11 +146,8 @@ def parameter_randomization(
 
     `depth` is the share of the layers that are shuffled, counted back from the last declared.
     """
-    from scipy.stats import rankdata
-
     other = to_heatmap(explain(images, target, model=shuffled(model, depth, seed)), sign)
-    ranks = [rankdata(maps.flatten(1).cpu().numpy(), axis=1) for maps in (heatmap, other)]
-    return correlation(*map(torch.from_numpy, ranks))
+    return correlation(*(in_double(mean_ranks(maps.flatten(1))) for maps in (heatmap, other)))
 
 
 def shuffled(model: WorkingCopy, depth: float, seed: int) -> WorkingCopy:
@@ -175,7 +170,7 @@ def ssim(
     """The mean structural similarity of maps (N, H, W) over all windows, by default of 7 x 7."""
     height, width = window or (min(7, *image_size(a[:, None])),) * 2
     c1, c2 = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
-    moments = torch.stack([a, b, a * a, b * b, a * b], dim=1).cpu().double()
+    moments = in_double(torch.stack([a, b, a * a, b * b, a * b], dim=1))
     means = F.avg_pool2d(F.avg_pool2d(moments, (height, 1), 1), (1, width), 1)
     mean_a, mean_b, square_a, square_b, product = means.unbind(1)
     unbiased = height * width / (height * width - 1)

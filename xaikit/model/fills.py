@@ -81,4 +81,4 @@ def explanation_map(
     """E = L * I + (1 - L) * fill. The complement uses 1 - L, and so hides what L highlights."""
     keep = 1 - heatmap if complement else heatmap
     keep = keep[:, None] if images.ndim == 4 else keep  # a vector has no channels
-    return keep * images + (1 - keep) * filler(model, images, fill)
+    return filler(model, images, fill).lerp(images, keep.to(images))

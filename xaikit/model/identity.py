@@ -13,7 +13,7 @@ import torch
 import xxhash
 from torch import Tensor, fx, nn
 
-from xaikit.core.randomness import digest
+from xaikit.core.randomness import checksum, digest
 from xaikit.graph.layers import SizeCheck
 
 PLAIN = (str, bytes, int, float, complex, type(None), PurePath, np.generic, slice, range)
@@ -38,14 +38,18 @@ def describe(*things: Any, thorough: bool = False) -> list:
     may be a whole data set, which is too slow for every call.
     """
     parts: list = []
+    tensors: list[Tensor] = []  # checked all at once, so that a GPU is waited for only once
     seen: dict[int, Any] = {}
 
     def visit(members: Iterable, depth: int) -> None:
         for thing in members:
             if isinstance(thing, PLAIN):
                 parts.append(thing)
-            elif isinstance(thing, Tensor):
+            elif isinstance(thing, Tensor) and thorough:
                 parts.append((thing.shape, digest(thing)))
+            elif isinstance(thing, Tensor):
+                parts.append(thing.shape)
+                tensors.append(thing)
             elif isinstance(thing, np.ndarray) and thing.dtype != object:
                 parts.append((thing.shape, xxhash.xxh3_64_intdigest(thing.tobytes())))
             elif isinstance(thing, tuple):
@@ -60,7 +64,7 @@ def describe(*things: Any, thorough: bool = False) -> list:
                 visit(_members(thing, thorough), depth if is_container else depth - 1)
 
     visit(things, depth=8 if thorough else 4)
-    return parts
+    return parts if thorough else [*parts, checksum(*tensors)]
 
 
 def _package(module: str | None) -> str:

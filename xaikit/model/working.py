@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.core.isolation import Intercept, private_copy, trial_run
+from xaikit.core.precision import callers_precision
 from xaikit.core.randomness import digest, global_seed, probe
 from xaikit.graph.capture import TOLERANCE, capture, difference
 from xaikit.graph.kernels import with_frozen_weights, with_right_gradient
@@ -30,6 +31,7 @@ from xaikit.samples.images import Shape
 # A fast copy takes as long to build, per module, as it saves on so many bytes of activations.
 BREAK_EVEN = 300_000_000
 GRADIENT_TOLERANCE = 0.01  # of its length: rounding alone flips a few ReLUs in a large network
+MOST_LOGITS = 20_000_000  # that are remembered while scoring
 _KNOWN_LOGITS: ContextVar[dict | None] = ContextVar("known_logits", default=None)
 
 
@@ -49,7 +51,9 @@ class WorkingCopy(Model):
         net = private_copy(model.net).to(device, dtype).to(memory_format=torch.contiguous_format)
         super().__init__(net, **model.options())
         self.device, self.dtype, self.shape = device, dtype, tuple(shape)
+        self.mean, self.std = self.mean.to(device), self.std.to(device)
         self.example = self.as_input(probe(2, self.shape))
+        self.is_for_user = for_user
         self.fast_graph: fx.Graph | None = None
         self._graph: fx.Graph | str | None = None  # or why there is none
         self._break_even = math.inf  # the passes that repay a fast copy
@@ -65,20 +69,28 @@ class WorkingCopy(Model):
 
     # What explainers and metrics call
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, layout: Callable | None = None) -> Tensor:
         with Intercept(with_right_gradient):
-            return self.outputs.to_logits(super().forward(images))
+            return self.outputs.to_logits(super().forward(images, layout)).to(images.device)
 
     def logits(self, images: Tensor) -> Tensor:
         """The logits (N, classes)."""
         known = _KNOWN_LOGITS.get()
-        if known is None or not images.is_cpu:  # hashing would stall a GPU
-            return self.passes.run(lambda x: self.one_pass(x).detach(), images.detach())
+        if known is None or self.is_for_user:  # whose code may change the weights at any time
+            return self._compute_logits(images)
+        if not images.is_cpu:  # hashing would stall a GPU
+            with callers_precision():
+                return self._compute_logits(images)
+        if len(known) * self.labels.count > MOST_LOGITS:
+            known.clear()
         keys = [(self, digest(image)) for image in images]
         if new := {key: i for i, key in enumerate(keys) if key not in known}:
-            with remembering_logits(False):
-                known.update(zip(new, self.logits(images[list(new.values())]), strict=True))
+            unknown = images if len(new) == len(keys) else images[list(new.values())]
+            known.update(zip(new, self._compute_logits(unknown), strict=True))
         return torch.stack([known[key] for key in keys])
+
+    def _compute_logits(self, images: Tensor) -> Tensor:
+        return self.passes.run(lambda x: self.one_pass(x).detach(), images.detach())
 
     def logit(self, images: Tensor, target: Tensor) -> Tensor:
         """The target's logit for each image. One target serves them all."""
@@ -111,7 +123,8 @@ class WorkingCopy(Model):
         path. A frame holds one version of every image. As many as fit share a pass."""
         frames = iter(frames)
         while group := list(islice(frames, max(1, self.passes.size // len(target)))):
-            yield from measure(torch.cat(group), target.repeat(len(group))).split(len(target))
+            together = torch.cat(group) if len(group) > 1 else group[0]
+            yield from measure(together, target.repeat(len(group))).split(len(target))
 
     @property
     def plain(self) -> "WorkingCopy":
@@ -122,7 +135,7 @@ class WorkingCopy(Model):
         return images.to(self.device, self.dtype)
 
     def graph_input(self, images: Tensor) -> Tensor:
-        return channels_last(self.normalize(images))
+        return channels_last(self.normalize(images.to(self.device)))
 
     @property
     def graph(self) -> fx.Graph:
@@ -156,12 +169,12 @@ class WorkingCopy(Model):
         with torch.autocast(images.device.type, torch.bfloat16, self.precision == "bfloat16"):
             if fast and self.fast_graph:
                 scores = run(self.fast_graph, self.graph_input(images), hook=hook)
-                return self.outputs.to_logits(scores).to(self.dtype)
+                return self.outputs.to_logits(scores).to(images.device, self.dtype)
             return self._pass_as_written(images).to(self.dtype)
 
     def _pass_as_written(self, images: Tensor) -> Tensor:
         with Intercept(with_frozen_weights) if self.is_frozen else nullcontext():
-            return self(channels_last(images) if self.takes_channels_last else images)
+            return self(images, channels_last if self.takes_channels_last else None)
 
     def expect(self, passes: float) -> None:
         """Get ready for so many images' passes: build the fast copy, if they will repay it."""
@@ -270,8 +283,9 @@ def sibling(model: WorkingCopy, net: nn.Module, **changes: Any) -> WorkingCopy:
 
 
 @contextmanager
-def remembering_logits(enabled: bool = True) -> Iterator[None]:
-    """Within the block, the logits of any image are computed only once."""
+def scoring_passes(enabled: bool = True) -> Iterator[None]:
+    """Within the block, a CPU computes any image's logits only once, and a GPU computes them
+    under the caller's TF32 setting."""
     token = _KNOWN_LOGITS.set({} if enabled else None)
     try:
         yield

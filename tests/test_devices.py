@@ -1,0 +1,98 @@
+"""What can be checked of a GPU's path without one."""
+
+import subprocess
+import sys
+from functools import partial
+from random import Random
+
+import pytest
+import torch
+
+from tests.nets import random
+from xaikit.core.isolation import standard_modes
+from xaikit.core.precision import callers_precision
+from xaikit.core.randomness import row_sums
+
+# Captum does these methods' arithmetic on the host, one image at a time.
+BY_CAPTUM = ("lime", "kernel_shap", "gradient_shap", "infidelity")
+
+
+def test_on_a_pretend_gpu():
+    code = "from tests.test_devices import check_on_a_pretend_gpu; check_on_a_pretend_gpu()"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def check_on_a_pretend_gpu():
+    """Every method gives the CPU's scores. The host waits no more often for more images, and
+    fetches neither images nor weights."""
+    import xaikit as xk
+    from tests.nets import Net, plain, suited
+    from tests.pretend_gpu import DEVICE, Pretending, fetched
+    from tests.test_contracts import quick
+    from xaikit.evaluation.registry import EXPLAINERS, METRICS
+    from xaikit.model.cache import prepare
+
+    images = random(6, 3, 16, 16)
+    samples, options = xk.Samples(images, 0, images[:, 0] > 0.5), {"controls": False}
+    here = {net: xk.wrap_model(suited(net, plain()), device="cpu") for net in ("", "attention")}
+    with Pretending():
+        there = {net: xk.wrap_model(suited(net, plain()), device=str(DEVICE)) for net in here}
+        for name in [*EXPLAINERS, *METRICS]:
+            method = name if name == "occlusion" else quick(name)
+            net = "attention" if "attention" in name else ""
+            job = (method, "sparseness") if name in EXPLAINERS else ("saliency", method)
+            expected = xk.evaluate(here[net], samples, *job, **options)["value"].tolist()
+            waits = []
+            for count in (2, 2, 6):  # the first sets the model up
+                fetched.clear()
+                scores = xk.evaluate(there[net], samples[:count], *job, **options)["value"]
+                waits.append(len(fetched))
+            assert scores.tolist() == pytest.approx(expected, abs=1e-4), name
+            if name not in BY_CAPTUM:
+                assert waits[2] == waits[1] and sum(fetched) < images[0].nbytes, name
+
+        model = xk.wrap_model(plain().to(DEVICE), device=str(DEVICE))
+        before = xk.explain(model, samples, "saliency").attribution
+        fetched.clear()
+        prepare(model, (3, 16, 16))
+        assert fetched == [8]  # one sum, and none of the weights
+        model.net[-1].weight.data.mul_(2)
+        assert torch.allclose(xk.explain(model, samples, "saliency").attribution, 2 * before)
+
+        seen = set()
+
+        def flow(self, x):
+            seen.add(torch.backends.cudnn.conv.fp32_precision == "tf32")
+            return self.inner(x)
+
+        model = xk.wrap_model(Net(flow, inner=plain()), device=str(DEVICE))
+        explanation = xk.explain(model, samples, "occlusion")
+        assert seen == {False}
+        seen.clear()
+        xk.score(explanation, "deletion")  # TF32 is torch's default for convolutions
+        assert seen == {True}
+
+
+def test_a_change_to_any_number_changes_the_devices_checksum():
+    tensors = [random(70, 90), torch.arange(3), random(5).half(), torch.tensor([True])]
+    for seed in range(40):
+        changed = [tensor.clone() for tensor in tensors]
+        values = changed[seed % 3].view(-1)
+        i, j = Random(seed).sample(range(len(values)), 2)
+        if seed % 2:
+            values[[i, j]] = values[[j, i]]
+        else:
+            values[[i, j]] = -values[[i, j]]
+        assert not torch.equal(row_sums(changed), row_sums(tensors))
+
+
+def test_the_callers_precision_holds_only_where_it_is_asked_for(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    with standard_modes(), standard_modes():
+        with callers_precision():
+            assert matmul.fp32_precision == "tf32" and torch.backends.cudnn.deterministic
+        assert matmul.fp32_precision != "tf32"
+    assert matmul.fp32_precision == "tf32"
