@@ -45,6 +45,36 @@ def test_the_frames_of_several_images_fill_a_pass(name, sizes):
     assert max(sizes) == 32
 
 
+@pytest.mark.parametrize("name", ["occlusion", "rise(masks=40)"])
+def test_the_same_frames_for_another_class_cost_no_passes(name, sizes):
+    net, counts = plain(), []
+    for metric in ("sparseness", "sparseness", "class_correlation"):
+        sizes.clear()
+        xk.evaluate(net, IMAGES, name, metric, controls=False)
+        counts.append(sum(sizes))
+    assert counts[2] == counts[1]
+
+
+def test_noise_and_the_blank_sheet_share_their_passes(sizes):
+    net = plain()
+    xk.predict(net, IMAGES)
+    sizes.clear()
+    scores = xk.evaluate(net, IMAGES, ["random", "uniform"], "deletion(steps=5)", controls=False)
+    assert scores["value"][::2].tolist() == scores["value"][1::2].tolist()
+    assert sum(sizes) <= 6 * len(IMAGES)
+
+
+def test_a_users_metric_that_changes_weights_gets_fresh_logits():
+    def doubling(model, images):
+        before = model.logits(images)
+        for weight in model.net[-1].parameters():
+            weight.data *= 2
+        return model.logits(images)[:, 0] / before[:, 0]
+
+    scores = xk.evaluate(plain(), IMAGES, "saliency", doubling, controls=False)
+    assert scores["value"].tolist() == pytest.approx([2] * len(IMAGES))
+
+
 def test_a_large_batch_size_is_honoured_too(sizes, tmp_path):
     job = (plain(), IMAGES[:5], "saliency", "region_perturbation")
     xk.make_report(*job, tmp_path, batch_size=100, controls=False)

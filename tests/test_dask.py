@@ -8,6 +8,7 @@ import torch
 
 import xaikit as xk
 from tests.folders import run, wait_until, write_shapes
+from xaikit.samples.portable import portable
 
 distributed = pytest.importorskip("distributed")
 LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
@@ -128,6 +129,26 @@ def test_the_notes_are_those_of_a_run_without_a_cluster(tmp_path, shapes_model):
         xk.make_report(*job, folder=tmp_path, client=one, batch_size=3)
     notes = xk.load_scores(tmp_path).attrs["notes"]
     assert len(notes) == 2 and notes == xk.evaluate(*job).attrs["notes"]
+
+
+def test_workers_decode_the_photos_and_name_the_broken_ones(tmp_path, shapes_model):
+    photos, boxes = write_shapes(tmp_path, 7)
+    samples = xk.load_samples(photos, boxes)
+    files = sorted(photos.iterdir())
+    files[0].write_text("no picture")
+    files[1].write_bytes(files[1].read_bytes()[:200])
+    files[6].unlink()
+    job = (shapes_model, samples, "grad_cam", "pixel_energy")
+    with pytest.warns(UserWarning, match="3 images count as undefined"):
+        with distributed.Client(processes=False, n_workers=1, **LOOPBACK) as one:
+            xk.make_report(*job, folder=tmp_path / "out", client=one, batch_size=2)
+        expected = xk.evaluate(*job)
+        xk.make_report(*job, folder=tmp_path / "out")  # it finds the saved images unchanged
+    assert_same(tmp_path / "out", expected)
+    assert xk.load_scores(tmp_path / "out").attrs["problems"] == expected.attrs["problems"]
+
+    sent = portable(next(samples[3:].items()))
+    assert sent.source.getvalue() == files[3].read_bytes()
 
 
 def test_threads_share_no_random_state(tmp_path, shapes_model):

@@ -116,7 +116,7 @@ def test_others_explainers_score_like_built_in_ones(shapes_model, shapes, tmp_pa
     def mine(model, images, target):
         images.requires_grad_()
         model(images).gather(1, target[:, None]).sum().backward()
-        return images.grad.numpy()
+        return images.grad.cpu().numpy()
 
     attribution = xk.explain(shapes_model, shapes, "saliency").attribution
     for name, values in zip(shapes.names, attribution, strict=True):

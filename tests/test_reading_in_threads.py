@@ -4,12 +4,15 @@ import io
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 
 import torch
 from PIL import Image
 from torchvision import transforms
 
 import xaikit as xk
+from tests.folders import wait_until, write_shapes
+from tests.nets import plain
 from xaikit.model.preprocessing import Preprocessing
 from xaikit.samples.containers import Box, Sample
 
@@ -57,3 +60,28 @@ def test_a_photos_boxes_share_one_look_at_the_padding():
     calls.clear()
     Sample(Image.new("RGB", (50, 60)), objects=(Box(5, 5, 30, 30),) * 3).read(SHAPE, transform)
     assert len(calls) == 1 + 3 + 1  # the photo, its boxes, and a black photo
+
+
+def test_the_next_batch_is_read_while_one_is_scored(tmp_path, shapes_model, monkeypatch):
+    samples, readers, read = xk.load_samples(*write_shapes(tmp_path, 6)), [], Sample.read
+    monkeypatch.setattr(Sample, "read", lambda *x: readers.append(get_ident()) or read(*x))
+    seen = []
+
+    def waiting(heatmap):
+        wait_until(lambda: len(readers) >= min(6, 2 * len(seen) + 4))
+        seen.append(len(readers))
+        return heatmap.mean((1, 2))
+
+    xk.evaluate(shapes_model, samples, "edges", waiting, batch_size=2, controls=False)
+    assert seen == [4, 6, 6] and get_ident() not in readers
+
+
+def test_a_users_own_transform_stays_on_their_thread(tmp_path):
+    threads = set()
+
+    def transform(photo):
+        threads.add(get_ident())
+        return CROP(photo)
+
+    xk.predict(xk.wrap_model(plain(), transform=transform), write_shapes(tmp_path, 4)[0])
+    assert threads == {get_ident()}

@@ -347,5 +347,6 @@ def _dots(ax: Axes, part: pd.DataFrame, rows: list[str]) -> None:
         ax.plot(row["mean"], y, "s" if is_control else "o", color=colour, ms=7)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
     ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.locator_params("x", nbins=3)  # labels such as -0.0075 are wide
     ax.grid(color="#e6e6e6")
     ax.set_axisbelow(True)

@@ -10,12 +10,11 @@ import pandas as pd
 from xaikit.core.errors import XaikitError, unknown
 from xaikit.core.latex import wide_table
 from xaikit.core.statistics import LEVEL, holm, interval, paired_test
-from xaikit.core.tables import ARROWS, Table, notes_as_html, number, p_text
+from xaikit.core.tables import ARROWS, Table, number, p_text
 from xaikit.evaluation.plan import CLASSES, COLUMNS
 from xaikit.evaluation.registry import CONTROLS, resolve
 
-__all__ = ["ARROWS", "LEVEL", "Summary", "Table", "holm", "interval"]
-__all__ += ["notes_as_html", "number", "paired_test", "summarize"]
+__all__ = ["Summary", "holm", "interval", "number", "paired_test", "summarize"]
 
 KEYS = ["model", "metric", "explainer"]
 FIELDS = ["mean", "low", "high", "n", "undefined", "direction", "control", "p", "verdict"]

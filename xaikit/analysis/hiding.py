@@ -9,9 +9,10 @@ from torch import Tensor
 from xaikit.analysis.regions import as_mask, controls, hidden, place
 from xaikit.analysis.survey import ALL, Survey, answers_of
 from xaikit.core.errors import XaikitError
+from xaikit.core.tables import Table
 from xaikit.model.working import select
 from xaikit.samples.containers import Box, checked_masks
-from xaikit.summary import Table, number
+from xaikit.summary import number
 
 VERSIONS = ("as is", "hidden", "control")
 ROWS = 21  # that are displayed

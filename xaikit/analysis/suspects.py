@@ -25,9 +25,10 @@ from xaikit.analysis.regions import (
     recurring_mark,
 )
 from xaikit.analysis.survey import ALL, FEWEST, Survey
+from xaikit.core.statistics import LEVEL
 from xaikit.model.working import WorkingCopy, select
 from xaikit.samples.containers import Box
-from xaikit.summary import LEVEL, paired_test
+from xaikit.summary import paired_test
 
 MOST_CLASSES, MOST_IMAGES = 12, 48  # that are searched, and of each
 HOTTER = 1.5  # than each of its mirror images, for a region to be worth hiding

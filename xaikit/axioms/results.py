@@ -11,8 +11,8 @@ from xaikit.axioms.trials import Candidate, Evidence, Trial
 from xaikit.core.errors import XaikitError, unknown
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import to_relevance
+from xaikit.core.tables import Table
 from xaikit.figures import BLUE, Figure, caption, draw_heatmap, draw_image, draw_outline, panels
-from xaikit.summary import Table
 
 COLUMNS = ["explainer", "axiom", "violated", "verdict", "gap", "tries", "reason", "counterexample"]
 

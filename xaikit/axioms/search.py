@@ -17,8 +17,9 @@ from xaikit.axioms.twins import require_equal
 from xaikit.core.errors import NotApplicable, XaikitError, unknown
 from xaikit.core.isolation import standard_modes
 from xaikit.core.methods import Method
-from xaikit.evaluation.batch import as_samples, read_batch, working_copy_for
+from xaikit.evaluation.batch import as_samples, working_copy_for
 from xaikit.evaluation.explanation import settings_used
+from xaikit.evaluation.reading import read_batch
 from xaikit.evaluation.registry import resolve_all
 from xaikit.model.fills import Baseline
 from xaikit.model.working import WorkingCopy

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xaikit.core.isolation import standard_modes
-from xaikit.evaluation.batch import Batch, as_model_sees, read_batch
+from xaikit.evaluation.batch import Batch, as_model_sees
 from xaikit.evaluation.labels import Labelled
+from xaikit.evaluation.reading import read_batch
 from xaikit.model.working import WorkingCopy
 from xaikit.samples.containers import Label, Samples
 
@@ -103,9 +104,8 @@ class AccuracyCheck:
         }
         if not entries:
             return
-        batch = replace(batch, names=list(entries), entries=list(entries.values()))
         for name, model in self.models.items():
-            self.logits[name].update(zip(entries, model.logits(batch.images(model)), strict=True))
+            self.logits[name].update(zip(batch.names, batch.logits(model).cpu(), strict=True))
         for name, entry in entries.items():
             _, objects = next(iter(entry.pictures.values()))
             self.labels[name] = [entry.label, *(label for label, _ in objects if label is not None)]

@@ -1,22 +1,20 @@
-"""Reading samples, and fixing which class is explained in each."""
+"""Samples as they were read, and which class is explained in each."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from xaikit.core.errors import Remedy, UnreadableSample, XaikitError
-from xaikit.core.methods import Method
-from xaikit.evaluation.adapters import read_map
+from xaikit.core.randomness import seeded
 from xaikit.model.cache import prepare
 from xaikit.model.identity import identify
 from xaikit.model.working import WorkingCopy
-from xaikit.samples.containers import Label, Samples, per_image, union
+from xaikit.samples.containers import Label, Samples, union
 from xaikit.samples.images import Shape
 from xaikit.samples.loading import load_samples
 
@@ -34,21 +32,27 @@ class Entry(NamedTuple):
 
 @dataclass
 class Batch:
-    """Samples as they were read, ready to be explained, hashed or sent to another machine."""
+    """Samples as they were read, ready to be explained."""
 
     classes: list[str] | None
     names: list[str]
     entries: list[Entry]
+    _images: dict[WorkingCopy, Tensor] = field(default_factory=dict, init=False)
+    _logits: dict[WorkingCopy, Tensor] = field(default_factory=dict, init=False)
 
     def digests(self) -> dict[str, str]:
         return {name: identify(*e) for name, e in zip(self.names, self.entries, strict=True)}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickled view would take along all that it is a view of."""
-        return fx.node.map_aggregate(vars(self), lambda x: x.clone() if torch.is_tensor(x) else x)
-
     def images(self, model: WorkingCopy) -> Tensor:
-        return model.as_input(torch.stack([e.pictures[_view(model)][0] for e in self.entries]))
+        if model not in self._images:
+            images = torch.stack([entry.pictures[view_of(model)][0] for entry in self.entries])
+            self._images[model] = seeded(images, model.device, model.dtype)
+        return self._images[model]
+
+    def logits(self, model: WorkingCopy) -> Tensor:
+        if model not in self._logits:
+            self._logits[model] = model.logits(self.images(model))
+        return self._logits[model]
 
     def targets_and_masks(self, model: WorkingCopy, first: WorkingCopy) -> tuple[Tensor, Tensor]:
         """The class to explain in each image, and the mask of its objects.
@@ -60,12 +64,12 @@ class Batch:
         for i, entry in enumerate(self.entries):
             own = as_model_sees(entry.label, model, self.classes)
             target = own if entry.target is None else entry.target
-            image, drawn = entry.pictures[_view(model)]
+            image, drawn = entry.pictures[view_of(model)]
             objects = [(as_model_sees(label, model, self.classes), mask) for label, mask in drawn]
             if model.outputs.task == "regression":
                 index, is_predicted = _value_to_explain(model, entry.target), True
             elif is_predicted := target is None or target == PREDICTION:
-                predictions = predictions or first.logits(self.images(first)).argmax(1).tolist()
+                predictions = predictions or self.logits(first).argmax(1).tolist()
                 index = model.labels.same(predictions[i], first.labels.name(predictions[i]))
             else:
                 index = model.labels.index(target)
@@ -85,7 +89,7 @@ class Batch:
         name = model.labels.name
         predictions: list[str | None] = [None] * len(self.names)
         if model.outputs.task != "regression":
-            predictions = [name(i) for i in model.logits(self.images(model)).argmax(1).tolist()]
+            predictions = [name(i) for i in self.logits(model).argmax(1).tolist()]
         labels = [_label_name(entry.label, model, self.classes) for entry in self.entries]
         targets = map(name, self.targets_and_masks(model, first)[0].tolist())
         return list(zip(labels, predictions, targets, strict=True))
@@ -110,38 +114,9 @@ def _value_to_explain(model: WorkingCopy, target: Label) -> int:
     return 0
 
 
-def _view(model: WorkingCopy) -> tuple[Shape, str | None]:
+def view_of(model: WorkingCopy) -> tuple[Shape, str | None]:
     """The same for all models to which a photo looks the same."""
     return model.shape, model.transform.digest if model.transform else None
-
-
-def read_batch(
-    samples: Samples,
-    models: Iterable[WorkingCopy],
-    target: Any = None,
-    explainers: Sequence[Method] = (),
-    problems: dict[str, str] | None = None,
-) -> Batch:
-    """Read the samples. If `problems` is given, unreadable ones are noted there and left out."""
-    views = {_view(model): model for model in models}
-    batch = Batch(samples.classes, [], [])
-    for index, chosen in enumerate(per_image(target, len(samples), "targets")):
-        name = samples.names[index]
-        try:
-            item = next(samples[index : index + 1].items())
-            sizes = {view: item.read(model.shape, model.transform) for view, model in views.items()}
-            for (shape, _), (image, _) in sizes.items():
-                if image.shape != shape:
-                    raise UnreadableSample(f"Its shape is {tuple(image.shape)}, not {shape}.")
-        except UnreadableSample as error:
-            if problems is None:
-                raise UnreadableSample(f"{name}: {error}") from error
-            problems[name] = str(error)
-            continue
-        stored = {e.name: read_map(e.heatmaps[name]) for e in explainers if e.heatmaps}
-        batch.names.append(name)
-        batch.entries.append(Entry(item.label, chosen, sizes, stored))
-    return batch
 
 
 def as_samples(samples: Any) -> Samples:

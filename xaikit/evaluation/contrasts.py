@@ -38,7 +38,7 @@ def contrasts(method: Method, batch: Batch, model: WorkingCopy, first: WorkingCo
         chosen = [chosen[method.rows[name]] for name in batch.names]
     if RUNNER_UP in chosen:
         target, _ = batch.targets_and_masks(first, first)
-        others = first.logits(batch.images(first)).scatter(1, target[:, None], -torch.inf)
+        others = batch.logits(first).scatter(1, target[:, None], -torch.inf)
         for i, best in enumerate(others.argmax(1).tolist()):
             if chosen[i] == RUNNER_UP:
                 chosen[i] = model.labels.same(best, first.labels.name(best))
@@ -59,7 +59,14 @@ def groups(
             yield one.using(against=other), [i for i in rows if classes[i] == other]
 
 
+def take(values: Tensor, rows: list[int]) -> Tensor:
+    """One group's rows. If that is all of them, no copy is made."""
+    return values if len(rows) == len(values) else values[rows]
+
+
 def in_order(parts: list[Tensor], rows: list[list[int]]) -> Tensor:
     """The groups' results, in the order of the images."""
+    if len(parts) == 1:
+        return parts[0]
     order = torch.tensor([i for group in rows for i in group]).argsort()
     return torch.cat(parts)[order]

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,8 +17,9 @@ from xaikit.core.maps import Sign, to_heatmap, to_relevance
 from xaikit.core.methods import Method
 from xaikit.core.notes import add_note
 from xaikit.evaluation.adapters import explain_on_copies, fit
-from xaikit.evaluation.batch import Batch, as_samples, read_batch, working_copy_for
-from xaikit.evaluation.contrasts import ITSELF, contrasts, groups, in_order
+from xaikit.evaluation.batch import Batch, as_samples, working_copy_for
+from xaikit.evaluation.contrasts import ITSELF, contrasts, groups, in_order, take
+from xaikit.evaluation.reading import read_batch
 from xaikit.evaluation.registry import resolve
 from xaikit.explainers.features import last_stage
 from xaikit.graph.layers import Marker
@@ -26,7 +28,7 @@ from xaikit.model.batching import batch_size_of
 from xaikit.model.canonization import with_folded_graph
 from xaikit.model.contrast import Contrast
 from xaikit.model.fills import Baseline, explanation_map
-from xaikit.model.working import WorkingCopy, remembering_logits
+from xaikit.model.working import WorkingCopy, scoring_passes
 from xaikit.samples.containers import Samples
 
 if TYPE_CHECKING:
@@ -151,7 +153,7 @@ def explain_batch(
         against = None if method.against is None else contrasts(method, batch, model, first)
         if method.heatmaps is None:
             found = list(groups(method, batch.names, images.ndim, against))
-            parts = [attribute(one, model, images[rows], target[rows]) for one, rows in found]
+            parts = [attribute(one, model, take(images, i), take(target, i)) for one, i in found]
             maps = in_order(parts, [rows for _, rows in found])
         else:
             parts = []
@@ -172,7 +174,8 @@ def attribute(method: Method, model: WorkingCopy, images: Tensor, target: Tensor
         compute = partial(method.function, model, **method.arguments)
     else:
         compute = partial(explain_on_copies, method, model)
-    with remembering_logits(False):  # what an explainer tries out seldom comes up again
+    # Heatmaps keep full precision. On a CPU, the same frames for another class cost no passes.
+    with nullcontext() if images.is_cpu else scoring_passes(False):
         maps = model.passes.run(compute, images, target).detach().contiguous()
     if method.against is not None and (target == method.against).any():
         add_note(ITSELF)

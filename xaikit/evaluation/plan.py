@@ -21,16 +21,17 @@ from xaikit.core.methods import Method
 from xaikit.core.notes import add_note, collecting_notes
 from xaikit.core.randomness import digest
 from xaikit.evaluation.accuracy import AccuracyCheck, near_chance_notes
-from xaikit.evaluation.batch import PREDICTION, Batch, as_samples, read_batch, working_copy_for
+from xaikit.evaluation.batch import PREDICTION, Batch, as_samples, working_copy_for
 from xaikit.evaluation.contrasts import checked_contrasts
 from xaikit.evaluation.explanation import Explanation, explain_batch, settings_used
 from xaikit.evaluation.labels import Labelled, check_labels, listed
 from xaikit.evaluation.protocols import Protocol, find_protocol
+from xaikit.evaluation.reading import Reading, Request, one_ahead, requests
 from xaikit.evaluation.registry import CONTROLS, configure, resolve_all
 from xaikit.evaluation.scoring import score_all
 from xaikit.metrics.stability import parameter_randomization
 from xaikit.model.batching import batch_size_of
-from xaikit.model.working import WorkingCopy, remembering_logits
+from xaikit.model.working import WorkingCopy, scoring_passes
 from xaikit.samples.containers import Label, Samples, per_image
 from xaikit.samples.images import as_tensor
 
@@ -76,6 +77,11 @@ def evaluate(
     return plan.table(samples.names, scores)
 
 
+def progress_bar(label: str | None, left: int, done: int) -> tqdm:
+    look: Any = {"unit": "image", "delay": 1, "leave": False, "disable": not label}
+    return tqdm(desc=label, initial=done, total=done + left, **look)
+
+
 class Scored(NamedTuple):
     """One image's scores by model, then explainer, then metric; and the notes on its batch."""
 
@@ -107,21 +113,32 @@ class Plan:
         """All models explain the same classes, so any prediction is this one's."""
         return next(iter(self.models.values()))
 
-    def read(self, samples: Samples, problems: dict[str, str] | None = None) -> Batch:
+    def requests(self, samples: Samples) -> list[Request]:
         targets = [self.targets.get(name) for name in samples.names]
-        samples = self.protocol.framed(samples)
-        return read_batch(samples, self.models.values(), targets, self.explainers, problems)
+        return requests(self.protocol.framed(samples), targets, self.explainers)
 
-    def batches(self, samples: Samples, label: str | None, done: int = 0) -> Iterator[Batch]:
-        """The readable samples, under a progress bar with this label if there is one."""
+    def start_reading(self, samples: Samples) -> Reading:
+        return Reading(self.requests(samples), samples.classes, self.models.values())
+
+    def read(self, samples: Samples, problems: dict[str, str] | None = None) -> Batch:
+        return self.start_reading(samples).finish(problems)
+
+    def parts(self, samples: Samples) -> Iterator[Samples]:
+        """The samples, as many at a time as a pass takes."""
         with batch_size_of(self.batch_size):
             size = self.batch_size or min(model.passes.size for model in self.models.values())
-        look: Any = {"unit": "image", "delay": 1, "leave": False, "disable": not label}
-        with tqdm(desc=label, initial=done, total=done + len(samples), **look) as bar:
-            for part in samples.split(size):
-                if (batch := self.read(part, self.problems)).names:
+        return samples.split(size)
+
+    def batches(self, samples: Samples, label: str | None, done: int = 0) -> Iterator[Batch]:
+        """The readable samples, under a progress bar with this label if there is one.
+
+        While one batch is in use, the next is read.
+        """
+        with progress_bar(label, len(samples), done) as bar:
+            for reading in one_ahead(map(self.start_reading, self.parts(samples))):
+                if (batch := reading.finish(self.problems)).names:
                     yield batch
-                bar.update(len(part))
+                bar.update(len(reading.wanted))
 
     def explain(
         self, batch: Batch, model: str, explainers: list[Method]
@@ -155,7 +172,7 @@ class Plan:
     def score(self, batch: Batch) -> dict[str, Scored]:
         """The scores by image. What does not apply is undefined, unless nothing asked for does."""
         columns, asked = [], []
-        with batch_size_of(self.batch_size), remembering_logits(), collecting_notes() as notes:
+        with batch_size_of(self.batch_size), scoring_passes(), collecting_notes() as notes:
             for model in self.models.values():
                 model.expect(self.passes)
             for name in self.models:

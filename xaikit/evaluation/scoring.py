@@ -14,14 +14,14 @@ from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import Sign
 from xaikit.core.methods import Method
 from xaikit.core.notes import collecting_notes
-from xaikit.core.randomness import digest
+from xaikit.core.randomness import checksum
 from xaikit.evaluation.adapters import score_on_copies
-from xaikit.evaluation.contrasts import groups, in_order
+from xaikit.evaluation.contrasts import groups, in_order, take
 from xaikit.evaluation.explanation import Explanation, attribute
 from xaikit.evaluation.registry import resolve
 from xaikit.model.cache import prepare
 from xaikit.model.direct import as_target
-from xaikit.model.working import WorkingCopy
+from xaikit.model.working import WorkingCopy, scoring_passes
 from xaikit.model.wrapper import Model, wrap_model
 from xaikit.samples.images import as_tensor
 
@@ -35,7 +35,7 @@ def score(
     """One metric's score for each image of an explanation."""
     method = resolve(metric, "metric", settings=settings)
     explanation.model.expect(len(explanation) * method.passes)
-    with collecting_notes() as notes:
+    with scoring_passes(), collecting_notes() as notes:
         scores = score_all(explanation.to(explanation.model.device), [method], sign)[:, 0]
     for note in notes:
         warnings.warn(note, stacklevel=3)
@@ -52,7 +52,7 @@ def score_all(e: Explanation, metrics: Sequence[Method], sign: Sign) -> Tensor:
     found = list(groups(e.explainer, e.names, e.images.ndim, e.against if explains_again else None))
     scores = []
     for method, rows in found:
-        tensors: Any = {name: x[rows] for name, x in vars(e).items() if isinstance(x, Tensor)}
+        tensors: Any = {name: take(x, rows) for name, x in vars(e).items() if isinstance(x, Tensor)}
         part = replace(e, explainer=method, names=[e.names[i] for i in rows], **tensors)
         scores.append(_score_part(part, metrics, sign))
     return in_order(scores, [rows for _, rows in found])
@@ -60,14 +60,15 @@ def score_all(e: Explanation, metrics: Sequence[Method], sign: Sign) -> Tensor:
 
 def _score_part(e: Explanation, metrics: Sequence[Method], sign: Sign) -> Tensor:
     repeats: dict[tuple, Tensor] = {}
+    has_several = sum("explain" in metric.inputs for metric in metrics) > 1
 
     def explain(images: Tensor, target: Tensor, model: WorkingCopy | None = None) -> Tensor:
         """The same explainer's attributions for other images, targets or weights."""
         if model is not None:  # other weights are the point here, so they are not checked
             return attribute(replace(e.explainer, check_model=None), model, images, target)
-        if len(repeats) > REPEATS:
+        if len(repeats) > REPEATS or not has_several:
             return attribute(e.explainer, e.model, images, target)
-        if (key := (digest(images, target), images.shape)) not in repeats:
+        if (key := (checksum(images, target), images.shape)) not in repeats:
             repeats[key] = attribute(e.explainer, e.model, images, target)
         return repeats[key]
 
@@ -103,11 +104,12 @@ def _score(metric: Method, inputs: dict[str, Any]) -> Tensor:
     if wrong := [name for name in metric.inputs if name not in inputs]:
         raise XaikitError(unknown(f"input of the metric {metric.name}", wrong[0], inputs))
     images, wanted = inputs["images"], {name: inputs[name] for name in metric.inputs}
-    defined = inputs["heatmap"].flatten(1).amax(1).cpu() > 0  # false for NaN too
+    defined = inputs["heatmap"].flatten(1).amax(1) > 0  # false for NaN too
     if "mask" in wanted:
         if images.ndim != 4:
             raise NotApplicable(f"{metric.name} needs images with masks, not vectors.")
-        defined &= wanted["mask"].flatten(1).view(torch.uint8).amax(1).bool().cpu()
+        defined &= wanted["mask"].flatten(1).view(torch.uint8).amax(1).bool()
+    defined = defined.cpu()
     if any(value is None for value in wanted.values()) or not defined.any():
         return torch.full((len(images),), torch.nan, dtype=torch.float64)
 

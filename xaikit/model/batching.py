@@ -11,6 +11,7 @@ from xaikit.core.deadline import check_time
 from xaikit.core.errors import XaikitError
 
 CACHE = 13_000_000  # bytes of one layer's results, beyond which a CPU gets slower per image
+FRAMES = 5_000_000  # the same for a pass's inputs, which are copied several times on the way
 MEMORY = 1_000_000_000  # bytes that autograd may keep in one pass, unless a GPU says otherwise
 _CHOSEN: ContextVar[int | None] = ContextVar("batch_size", default=None)
 
@@ -37,7 +38,7 @@ def suitable_size(example: Tensor, activations: list[int], weights: int) -> int:
     if example.is_cpu and example.ndim > 2:
         # Weights are read once in each pass, so large ones want more images, and any want four.
         cached = max(CACHE, weights // 8) // max(activations)
-        size = min(size, 24, max(4, cached))
+        size = min(size, 24, max(4, min(cached, FRAMES // example[0].nbytes)))
     return max(1, size)
 
 
@@ -57,7 +58,8 @@ class Passes:
         results, done = [], 0
         while done < len(columns[0]):
             check_time()
-            part = [column[done : done + self.size] for column in columns]
+            is_whole = len(columns[0]) <= self.size
+            part = columns if is_whole else [column[done : done + self.size] for column in columns]
             try:
                 results.append(compute(*part))
                 done += len(part[0])
@@ -65,7 +67,7 @@ class Passes:
                 if len(part[0]) == 1 or not _is_out_of_memory(error):
                     raise
                 self.limit = min(self.size, len(part[0]) // 2)
-        return torch.cat(results)
+        return torch.cat(results) if len(results) != 1 else results[0]
 
 
 def _is_out_of_memory(error: Exception) -> bool:

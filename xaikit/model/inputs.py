@@ -76,6 +76,11 @@ def why_it_fails(model: Model, shape: Shape, error: Exception) -> XaikitError:
             "in an nn.Module whose forward(self, images) supplies the rest: "
             "self.net(images, self.extra.expand(len(images), -1))."
         )
+    if model.device not in (None, "cpu") and ("device" in str(error) or ".cpu()" in str(error)):
+        remedy = Remedy(
+            "If it makes tensors on the CPU, run it there", "wrap_model", "device", "cpu"
+        )
+        return XaikitError(f"The model fails on {model.device}: {error}", remedy)
     if any(isinstance(layer, nn.Conv1d | nn.Conv3d) for layer in model.net.modules()):
         return XaikitError(f"{failure}. {ONLY_IMAGES}")
     if len(shape) == 3:

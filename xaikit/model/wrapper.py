@@ -73,16 +73,20 @@ class Model(nn.Module):
 
     def normalize(self, images: Tensor) -> Tensor:
         shape = (-1, *[1] * (images.ndim - 2))
-        inputs = (images - self.mean.to(images).view(shape)) / self.std.to(images).view(shape)
+        inputs = (images - self.mean.to(images).view(shape)).div_(self.std.to(images).view(shape))
         return inputs.flip(1) if self.is_bgr else inputs
 
-    def forward(self, images: Tensor) -> Tensor:
-        scores, _ = self.scores(images)
+    def forward(self, images: Tensor, layout: Callable | None = None) -> Tensor:
+        scores, _ = self.scores(images, layout)
         return scores if self.task == "regression" else two_sided(scores)
 
-    def scores(self, images: Tensor) -> tuple[Tensor, str | None]:
-        """The network's scores ahead of any final softmax or sigmoid, and which that was."""
+    def scores(self, images: Tensor, layout: Callable | None = None) -> tuple[Tensor, str | None]:
+        """The network's scores ahead of any final softmax or sigmoid, and which that was.
+
+        `layout` reorders the normalised input in memory.
+        """
         inputs = self.normalize(images).to(next(self.net.parameters(), images))
+        inputs = layout(inputs) if layout else inputs
         if self.task == "regression":  # whatever squashes a value is part of it
             scores, activation = self.pick(self.net(inputs)), None
         else:

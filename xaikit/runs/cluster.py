@@ -4,7 +4,7 @@ import pickle
 import sys
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from itertools import islice
@@ -16,19 +16,26 @@ from distributed.client import ClosedClientError
 
 from xaikit.core.errors import XaikitError
 from xaikit.core.isolation import private_copy, standard_modes
-from xaikit.evaluation.batch import Batch
 from xaikit.evaluation.plan import Plan, Scored
+from xaikit.evaluation.reading import Problems, Reading, Request
 from xaikit.model.cache import prepare
 from xaikit.model.identity import is_own
 from xaikit.model.wrapper import Model
 from xaikit.runs.store import Store
+from xaikit.samples.containers import Samples
+from xaikit.samples.portable import portable
 
 RESUME = "Run the same again: it resumes."
 _PLANS: dict[str, Plan] = {}
 
 
 def score_on(
-    client: Client, plan: Plan, models: dict[str, Model], batches: Iterator[Batch], store: Store
+    client: Client,
+    plan: Plan,
+    models: dict[str, Model],
+    samples: Samples,
+    store: Store,
+    advance: Callable[[int], Any],
 ) -> None:
     """Save each batch's scores as they come. Two for each worker are under way at most."""
 
@@ -39,16 +46,22 @@ def score_on(
 
     # A task's result, unlike scattered data, outlives the workers that hold it.
     packed, token = submit(bytes, _pack(plan, models)), uuid.uuid4().hex
-    running: dict[Any, dict[str, str]] = {}  # the digests of each task's images
+    running: set[Any] = set()
+    parts = plan.parts(samples)
     try:
         while True:
             room = 2 * max(1, len(client.nthreads())) - len(running)
-            for batch in islice(batches, max(0, room)):
-                running[submit(_score, token, packed, pickle.dumps(batch))] = batch.digests()
+            for part in islice(parts, max(0, room)):
+                wanted = pickle.dumps([_to_send(request) for request in plan.requests(part)])
+                running.add(submit(_score, token, packed, wanted, samples.classes))
             if not running:
                 return
             for future in wait(list(running), return_when="FIRST_COMPLETED").done:
-                store.save(running.pop(future), future.result())
+                digests, scores, problems = future.result()
+                running.remove(future)
+                store.save(digests, scores)
+                plan.problems.update(problems)
+                advance(len(scores) + len(problems))
     except KilledWorker as error:
         raise XaikitError(f"Workers keep dying, perhaps for lack of memory. {RESUME}") from error
     except (CancelledError, ClosedClientError) as error:
@@ -56,6 +69,12 @@ def score_on(
     finally:
         for future in (*running, packed):
             future.release()
+
+
+def _to_send(request: Request) -> Request:
+    """A pickled view would take along all that it is a view of."""
+    heatmaps = {name: heatmap.clone() for name, heatmap in request.heatmaps.items()}
+    return request._replace(sample=portable(request.sample), heatmaps=heatmaps)
 
 
 @standard_modes()
@@ -85,8 +104,11 @@ def _pack(plan: Plan, models: dict[str, Model]) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _score(token: str, packed: bytes, batch: bytes) -> dict[str, Scored]:
-    with standard_modes():  # its lock lets a process score one batch at a time
+def _score(
+    token: str, packed: bytes, wanted: bytes, classes: list[str] | None
+) -> tuple[dict[str, str], dict[str, Scored], Problems]:
+    """On a worker: each image's digest and scores, and why the others cannot be read."""
+    with standard_modes():  # under its lock, only one thread unpacks the plan
         if token not in _PLANS:
             _PLANS.clear()
             try:
@@ -94,4 +116,7 @@ def _score(token: str, packed: bytes, batch: bytes) -> dict[str, Scored]:
             except ImportError as error:
                 raise XaikitError(f"A worker lacks a package: {error}") from error
             _PLANS[token] = replace(plan, models={k: prepare(*x) for k, x in plain.items()})
-        return _PLANS[token].score(pickle.loads(batch))
+        plan = _PLANS[token]
+    problems: Problems = {}
+    batch = Reading(pickle.loads(wanted), classes, plan.models.values()).finish(problems)
+    return batch.digests(), plan.score(batch) if batch.names else {}, problems

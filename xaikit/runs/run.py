@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from xaikit.core.isolation import standard_modes
 from xaikit.core.randomness import digest
 from xaikit.evaluation.batch import as_samples
-from xaikit.evaluation.plan import Plan, make_plan
+from xaikit.evaluation.plan import Plan, make_plan, progress_bar
 from xaikit.model.batching import batch_size_of
 from xaikit.model.identity import identify
 from xaikit.model.wrapper import Model, wrap_model
@@ -57,15 +57,16 @@ def make_report(
     with open_store(Path(folder).expanduser()) as store:
         store.claim(identity)
         left = _unfinished(plan, samples, store, progress)
-        batches = plan.batches(left, "Scoring" if progress else None, len(samples) - len(left))
+        label, done = "Scoring" if progress else None, len(samples) - len(left)
         try:
             if client is None:
-                for batch in batches:
+                for batch in plan.batches(left, label, done):
                     store.save(batch.digests(), plan.score(batch))
             else:
                 from xaikit.runs.cluster import score_on
 
-                score_on(client, plan, models, batches, store)
+                with progress_bar(label, len(left), done) as bar:
+                    score_on(client, plan, models, left, store, bar.update)
         finally:
             # A function that counts or caches has changed by now, and is still the same one.
             store.accept(identity | {"functions": _functions(plan)})

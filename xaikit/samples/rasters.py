@@ -24,6 +24,17 @@ SUFFIXES = (
 )
 
 
+class NamedBytes(io.BytesIO):
+    """A file's bytes, which go by its name."""
+
+    def __init__(self, content: bytes = b"", name: str = "") -> None:
+        super().__init__(content)
+        self.name = name
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class Header(NamedTuple):
     """What is known of an image without decoding it."""
 

@@ -13,12 +13,13 @@ from xaikit.core.errors import NotApplicable
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import image_size
 from xaikit.core.notes import collecting_notes
+from xaikit.core.tables import ARROWS
 from xaikit.evaluation.batch import as_samples
 from xaikit.evaluation.explanation import Explanation
 from xaikit.evaluation.plan import make_plan
 from xaikit.evaluation.registry import resolve_all
 from xaikit.figures import WIDTH, caption, draw_heatmap, draw_image, hide_empty, panels, wrap
-from xaikit.summary import ARROWS, number
+from xaikit.summary import number
 from xaikit.widgets.live import Live, by_label, control, panel_title
 
 PER_ROW = 4

@@ -12,11 +12,11 @@ from torch import nn
 from xaikit.core.errors import UnreadableSample, XaikitError
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import image_size
+from xaikit.core.tables import notes_as_html
 from xaikit.evaluation.batch import as_model_sees, working_copy_for
 from xaikit.evaluation.explanation import predict
 from xaikit.model.inputs import photo_shape
 from xaikit.samples.containers import Annotation, Label, Sample, Samples
-from xaikit.summary import notes_as_html
 from xaikit.widgets.canvas import WHOLE, Canvas, read_photo
 from xaikit.widgets.class_search import ClassSearch, class_text
 from xaikit.widgets.edits import Edits

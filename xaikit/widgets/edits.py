@@ -1,6 +1,5 @@
 """The changes made in a workbench. They lie over the given samples, and outlive a cell's rerun."""
 
-import io
 import re
 import time
 from collections.abc import Callable
@@ -16,21 +15,12 @@ from xaikit.core.errors import UnreadableSample, XaikitError
 from xaikit.model.identity import identify
 from xaikit.samples import saved
 from xaikit.samples.containers import Label, Sample, Samples
+from xaikit.samples.images import size_of
+from xaikit.samples.rasters import NamedBytes
 
 # By a photo's name and a digest of the given sample (None for an upload): what it has become,
 # or None if it is removed.
 Changes = dict[tuple[str, str | None], Sample | None]
-
-
-class Upload(io.BytesIO):
-    """An uploaded file's bytes, which go by its name."""
-
-    def __init__(self, content: bytes = b"", name: str = "") -> None:
-        super().__init__(content)
-        self.name = name
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @dataclass
@@ -84,7 +74,7 @@ class Edits:
 
     def upload(self, name: str, content: bytes) -> Sample:
         """A sample of the file, which is decoded and resized as the first given one is."""
-        return replace(self._blank, source=Upload(content, name))
+        return replace(self._blank, source=NamedBytes(content, name))
 
     def add(self, uploads: list[Sample]) -> list[str]:
         """Add them under their files' names, numbered where those are taken."""
@@ -148,7 +138,7 @@ class Edits:
         for name, origin in origins.items():
             sample: Any = next(samples[name].items()) if name in samples.names else None
             if origin is None and sample and sample.source.is_file():  # the folder may be deleted
-                upload = Upload(sample.source.read_bytes(), sample.source.name)
+                upload = NamedBytes(sample.source.read_bytes(), sample.source.name)
                 sample = replace(sample, source=upload)
             work.changes[name, origin] = sample
         return work
@@ -158,7 +148,7 @@ class Edits:
             return None
         try:
             sample = next(self.given[self._positions[name]].items())
-            size = saved.size_of(sample.source)
+            size = size_of(sample.source)
             objects = [vars(saved.as_box_or_pixels(item, size)) for item in sample.objects]
         except UnreadableSample:
             return "unreadable"

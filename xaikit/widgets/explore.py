@@ -12,8 +12,9 @@ from xaikit.core.errors import NotApplicable, XaikitError, unknown
 from xaikit.core.isolation import standard_modes
 from xaikit.core.maps import image_size
 from xaikit.core.methods import Method, Range, applicable
-from xaikit.evaluation.batch import as_model_sees, as_samples, read_batch, working_copy_for
+from xaikit.evaluation.batch import as_model_sees, as_samples, working_copy_for
 from xaikit.evaluation.explanation import Explanation, explain
+from xaikit.evaluation.reading import read_batch
 from xaikit.evaluation.registry import EXPLAINERS, resolve_all
 from xaikit.evaluation.scoring import score
 from xaikit.explainers.features import last_stage

@@ -13,10 +13,11 @@ from PIL import Image, ImageOps
 
 from xaikit.core.errors import XaikitError, unknown
 from xaikit.core.methods import Method
+from xaikit.core.tables import notes_as_html
 from xaikit.evaluation.explanation import Explanation
 from xaikit.figures import DPI, SCREEN, Figure, encode, still
 from xaikit.model.working import WorkingCopy
-from xaikit.summary import notes_as_html, number
+from xaikit.summary import number
 
 STYLE = f"<style>{files(__package__).joinpath('live.css').read_text('utf-8')}</style>"
 BUSY = '<div class="xk-note xk-busy" role="status">Working…</div>'

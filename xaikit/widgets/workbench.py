@@ -12,6 +12,7 @@ from torch import nn
 
 from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.core.isolation import standard_modes
+from xaikit.core.tables import notes_as_html
 from xaikit.evaluation.accuracy import AccuracyCheck, near_chance_notes
 from xaikit.evaluation.batch import as_samples
 from xaikit.evaluation.plan import make_plan
@@ -19,7 +20,7 @@ from xaikit.figures import caption, encode, panels, shortened
 from xaikit.plots import needs_mask, show_scored
 from xaikit.samples.containers import Label, Samples
 from xaikit.samples.loading import load_samples
-from xaikit.summary import notes_as_html, number
+from xaikit.summary import number
 from xaikit.widgets.advisor import Advisor
 from xaikit.widgets.compare import compare
 from xaikit.widgets.editor import Editor
