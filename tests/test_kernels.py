@@ -25,6 +25,18 @@ def test_random_convolutions_keep_their_output_and_gradient():
             assert gap(ours, expected) < 1e-5 and gap(*gradients) < 1e-5, shape
 
 
+@pytest.mark.parametrize("shape", [(2, 17, 6), (1, 4, 5, 6), (3, 16, 1), (2, 3, 6), (4, 6)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_dense_layers_on_tokens_keep_their_output_and_gradient(shape, has_bias):
+    layer = seeded(lambda: nn.Linear(shape[-1], 7, has_bias)).requires_grad_(False)
+    for x in (random(*shape), random(*shape[::-1]).permute(*range(len(shape))[::-1])):
+        x.requires_grad_()
+        ours, expected = apply(layer, x, layer.weight, layer.bias).relu_(), layer(x).relu()
+        upstream = random(*expected.shape) - 0.5
+        gradients = (torch.autograd.grad(y, x, upstream)[0] for y in (ours, expected))
+        assert gap(ours, expected) < 1e-5 and gap(*gradients) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["saliency", "guided_backprop", Saliency])
 @pytest.mark.parametrize(
     "flow",

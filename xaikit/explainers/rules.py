@@ -5,6 +5,7 @@ Each rule says how R_k is shared among the inputs. Montavon et al. 2019, "Layer-
 propagation: an overview".
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def z_plus_rule(step: Step, relevance: Tensor) -> Tensor:
 
     A product is positive where both factors are, or neither: (x w)+ = x+ w+ + x- w-.
     """
-    return in_proportion(step, relevance, on_x_plus=W_PLUS, on_x_minus=W_MINUS)
+    return Products(step.node, step.x, on_x_plus=W_PLUS, on_x_minus=W_MINUS).shares(relevance)
 
 
 def z_plus_head_rule(step: Step, slope: Tensor, share: float) -> Tensor:
@@ -44,63 +45,71 @@ def z_plus_head_rule(step: Step, slope: Tensor, share: float) -> Tensor:
 
     R_j is in proportion to sum_k (x_j w_jk g_k)+, which is what raises the logit.
     """
-    excites = slope.clamp(min=0) * _weighted_sum(step, W_PLUS, W_MINUS)
-    inhibits = slope.clamp(max=0) * _weighted_sum(step, W_MINUS, W_PLUS)
+    positive, negative = excitation_and_inhibition(step.node, step.x)
+    excites = slope.clamp(min=0) * positive.output.detach()
+    inhibits = slope.clamp(max=0) * negative.output.detach()
     total = (excites + inhibits).sum(tuple(range(1, slope.ndim)), keepdim=True)
     scale = share / total.where(total > 0, 1)
-    rising = in_proportion(step, scale * excites, on_x_plus=W_PLUS, on_x_minus=W_MINUS)
-    falling = in_proportion(step, scale * inhibits, on_x_plus=W_MINUS, on_x_minus=W_PLUS)
-    return rising + falling
-
-
-def _weighted_sum(step: Step, on_x_plus: Weighting, on_x_minus: Weighting) -> Tensor:
-    z = reweighted_output(step.node, step.x.clamp(min=0), on_x_plus)
-    return z + reweighted_output(step.node, step.x.clamp(max=0), on_x_minus, bias=False)
+    return positive.shares(scale * excites) + negative.shares(scale * inhibits)
 
 
 def alpha2_beta1_rule(step: Step, relevance: Tensor) -> Tensor:
     """Twice the shares of what excites an output, less once the shares of what inhibits it."""
-    excites = in_proportion(step, relevance, on_x_plus=W_PLUS, on_x_minus=W_MINUS)
-    inhibits = in_proportion(step, relevance, on_x_plus=W_MINUS, on_x_minus=W_PLUS)
-    return 2 * excites - inhibits
+    excites, inhibits = step.parts or excitation_and_inhibition(step.node, step.x)
+    return excites.shares(2 * relevance).sub_(inhibits.shares(relevance))
+
+
+def excitation_and_inhibition(node: fx.Node, x: Tensor) -> tuple["Products", "Products"]:
+    return Products(node, x, W_PLUS, W_MINUS), Products(node, x, W_MINUS, W_PLUS)
+
+
+# The two add up to the layer's output, so the way forward computes them in its place.
+alpha2_beta1_rule.parts = excitation_and_inhibition  # type: ignore[attr-defined]
 
 
 @torch.enable_grad()
 def gamma_rule(step: Step, relevance: Tensor, gamma: float) -> Tensor:
     """Contributions that have the sign of their output weigh 1 + gamma, and the others 1.
 
-    With m = sum_j |x_j w_jk|, those of the output's sign add up to (z + sign(z) m) / 2.
+    Over 1 + gamma / 2, that makes each x w + k sign(z) |x w|, where k = gamma / (2 + gamma). With
+    m = sum_j |x_j w_jk|, they add up to sign(z) (|z| + k m).
     """
-    x, z = step.x.detach(), step.output.detach()
+    x, z, k = step.x.detach(), step.output.detach(), gamma / (2 + gamma)
     size = x.abs().requires_grad_()
     m = reweighted_output(step.node, size, W_ABSOLUTE)
+    total = z.abs().add_(m.detach(), alpha=k).add_(EPSILON / (1 + gamma / 2))
     signs = z.sign()
-    ratio = relevance * signs.abs() / stable(z + gamma / 2 * (z + signs * m.detach()))
+    ratio = (signs * relevance).div_(total)
     (slope,) = step.backward(ratio)
-    (absolute_slope,) = torch.autograd.grad(m, size, signs * ratio)
-    return (1 + gamma / 2) * x * slope + gamma / 2 * size.detach() * absolute_slope
+    (absolute_slope,) = torch.autograd.grad(m, size, signs.mul_(ratio))
+    return (x * slope).addcmul_(size.detach(), absolute_slope, value=k)
 
 
-@torch.enable_grad()
-def in_proportion(
-    step: Step, relevance: Tensor, on_x_plus: Weighting, on_x_minus: Weighting
-) -> Tensor:
-    """R_j = x_j sum_k w_jk R_k / z_k, where z_k = sum_i x_i w_ik + b_k under other weights.
+class Products:
+    """A layer's products x_j w_jk of one sign, and `output`, their sum z_k for each k.
 
-    The sum over k is a backward pass. The bias counts as the weight of an input that is 1.
+    The bias counts as the weight of an input that is 1.
     """
-    x = step.x.detach()
-    if never_negative(sources(step.node)[0]):  # as after a ReLU, which saves half the work
-        x_plus = x.detach().requires_grad_()
-        z = reweighted_output(step.node, x_plus, on_x_plus)
-        (slope,) = torch.autograd.grad(z, x_plus, relevance / stable(z.detach()))
-        return x * slope
 
-    x_plus, x_minus = x.clamp(min=0).requires_grad_(), x.clamp(max=0).requires_grad_()
-    z = reweighted_output(step.node, x_plus, on_x_plus)
-    z = z + reweighted_output(step.node, x_minus, on_x_minus, bias=False)
-    plus, minus = torch.autograd.grad(z, (x_plus, x_minus), relevance / stable(z.detach()))
-    return x * torch.where(x > 0, plus, minus)
+    @torch.enable_grad()
+    def __init__(
+        self, node: fx.Node, x: Tensor, on_x_plus: Weighting, on_x_minus: Weighting
+    ) -> None:
+        self.epsilon = EPSILON if on_x_plus == W_PLUS else -EPSILON
+        x = x.detach()
+        # After a ReLU there is no negative part, which saves half the work.
+        parts = [x] if never_negative(sources(node)[0]) else [x.clamp(min=0), x.clamp(max=0)]
+        self.inputs = [part.requires_grad_() for part in parts]
+        self.output = reweighted_output(node, parts[0], on_x_plus)
+        for x_minus in parts[1:]:
+            self.output = self.output + reweighted_output(node, x_minus, on_x_minus, bias=False)
+
+    def shares(self, relevance: Tensor) -> Tensor:
+        """R_j = x_j sum_k w_jk R_k / z_k. The sum over k is a backward pass."""
+        z = self.output.detach() + self.epsilon
+        slopes = torch.autograd.grad(self.output, self.inputs, torch.div(relevance, z, out=z))
+        terms = [slope.mul_(x.detach()) for x, slope in zip(self.inputs, slopes, strict=True)]
+        return reduce(torch.add, terms)
 
 
 def where_positive(rule: Any, step: Step, relevance: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where the kit steps in for torch's CPU kernels: faster convolutions, and a right BatchNorm.
+"""Where the kit steps in for torch's kernels: faster layers, and right gradients.
 
 torch rearranges a layer's weights for oneDNN on every call, which for a few images takes up to
 a third of the time. Here that is done once for each weight, which therefore must never change.
@@ -12,29 +12,49 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from xaikit.graph.operations import function_name
+
 _ONEDNN = torch.ops.mkldnn  # the operators that torch.compile uses for the same purpose
 _AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(_ONEDNN, "_convolution_pointwise")
 _PACKED = WeakTensorKeyDictionary()
+FEWEST_TOKENS = 16  # in an image, for a dense layer to be run as a convolution
+_AVERAGE_POOLS = ("avg_pool1d", "avg_pool2d", "adaptive_avg_pool2d")
 
 
 def with_frozen_weights(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, in which only the first argument needs a gradient."""
-    if function is not torch.conv2d or len(args) != 7 or not _AVAILABLE:
-        return function(*args, **kwargs)
-    x, weight, bias, stride, padding, dilation, groups = args
-    suits = x.is_cpu and x.dtype == torch.float32 and x.ndim == 4
-    frozen = not (weight.requires_grad or bias is not None and bias.requires_grad)
-    plain = groups == 1 and dilation == (1, 1) and isinstance(padding, tuple)
-    # Packed, one input channel under unequal strides can give wrong outputs.
-    exact = x.shape[1] > 1 and isinstance(stride, tuple) and len(set(stride)) == 1
-    if suits and frozen and plain and exact and not torch.is_autocast_enabled("cpu"):
-        return _Convolution.apply(x, weight, bias, stride, padding)
-    return function(*args)
+    if function is F.linear and len(args) == 3 and _suits(*args):
+        x, weight, bias = args
+        if weight.ndim == 2 and x.shape[1:-1].numel() >= FEWEST_TOKENS:
+            # For each token, a dense layer is a 1 x 1 convolution.
+            column = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+            result = _Convolution.apply(column, weight, bias, (1, 1), (0, 0))
+            return result.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    if function is torch.conv2d and len(args) == 7 and _suits(*args[:3]):
+        x, weight, bias, stride, padding, dilation, groups = args
+        plain = x.ndim == 4 and groups == 1 and dilation == (1, 1) and isinstance(padding, tuple)
+        # Packed, one input channel under unequal strides can give wrong outputs.
+        exact = x.shape[1] > 1 and isinstance(stride, tuple) and len(set(stride)) == 1
+        if plain and exact:
+            return _Convolution.apply(x, weight, bias, stride, padding)
+    return function(*args, **kwargs)
+
+
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    is_frozen = not (weight.requires_grad or bias is not None and bias.requires_grad)
+    is_float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _AVAILABLE and x.is_cpu and is_float32 and is_frozen
 
 
 def with_right_gradient(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """torch 2.14 gets BatchNorm's gradient wrong for a single image whose batch stride is unusual,
-    as it is after a transposition. So that stride, which addresses nothing, is set anew."""
+    as it is after a transposition. So that stride, which addresses nothing, is set anew.
+
+    On a GPU, an average pool's gradient can be wrong for a channels-last input (pytorch/pytorch
+    188344 for CUDA, 189233 for MPS). So there it gets a contiguous one.
+    """
+    if function_name(function) in _AVERAGE_POOLS and args and not args[0].is_cpu:
+        return function(args[0].clone(memory_format=torch.contiguous_format), *args[1:], **kwargs)
     if function is not F.batch_norm or len(args[0]) > 1:
         return function(*args, **kwargs)
 
@@ -63,7 +83,7 @@ class _Convolution(torch.autograd.Function):
 
 def _transposed(upstream: Tensor, shape: Any, weight: Tensor, stride: Any, padding: Any) -> Tensor:
     """The gradient by the input: where it pays, as a convolution with the mirrored kernel."""
-    (height, width), (top, left) = weight.shape[2:], padding
+    (height, width), (top, left) = _kernel(weight).shape[2:], padding
     if stride == (1, 1) and top < height and left < width:
         return _packed(
             upstream, weight, _mirrored, None, stride, (height - 1 - top, width - 1 - left)
@@ -80,6 +100,10 @@ def _transposed(upstream: Tensor, shape: Any, weight: Tensor, stride: Any, paddi
     return torch.ops.aten.convolution_backward(upstream, x, weight, None, *geometry, only_input)[0]
 
 
+def _kernel(weight: Tensor) -> Tensor:
+    return weight if weight.ndim == 4 else weight[:, :, None, None]
+
+
 def _mirrored(weight: Tensor) -> Tensor:
     return weight.flip(2, 3).transpose(0, 1)
 
@@ -93,6 +117,6 @@ def _packed(x: Tensor, weight: Tensor, form: Any, bias: Any, stride: Any, paddin
     x, geometry = x.contiguous(memory_format=torch.channels_last), (padding, stride, (1, 1), 1)
     forms = _PACKED.setdefault(weight, {})
     if form.__name__ not in forms:
-        kernel = form(weight).contiguous(memory_format=torch.channels_last)
+        kernel = form(_kernel(weight)).contiguous(memory_format=torch.channels_last)
         forms[form.__name__] = _ONEDNN._reorder_convolution_weight(kernel, *geometry, x.shape)
     return _ONEDNN._convolution_pointwise(x, forms[form.__name__], bias, *geometry, "none", [], "")

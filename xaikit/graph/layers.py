@@ -85,7 +85,7 @@ class BorderConv2d(nn.Conv2d):
 
 def call_frozen(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`, for a layer whose weights never change."""
-    if type(layer) is nn.Conv2d:
+    if type(layer) in (nn.Conv2d, nn.Linear):
         return apply(layer, x, layer.weight, layer.bias)
     if isinstance(layer, BATCH_NORMS):
         values = (layer.running_mean, layer.running_var, layer.weight, layer.bias)
@@ -96,7 +96,7 @@ def call_frozen(layer: Any, x: Tensor) -> Tensor:
 def apply(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """What a dense or convolutional layer gives under weights that never change."""
     if isinstance(layer, nn.Linear):
-        return F.linear(x, weight, bias)
+        return with_frozen_weights(F.linear, x, weight, bias)
     if isinstance(layer, TRANSPOSED):
         return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, x)  # type: ignore[dict-item]
     convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[weight.ndim - 3]

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from xaikit.core.errors import NotApplicable
 from xaikit.graph import layers
+from xaikit.graph.kernels import with_right_gradient
 from xaikit.graph.operations import describe, sources
 
 
@@ -20,6 +21,7 @@ class Step:
     node: fx.Node
     inputs: dict[fx.Node, Tensor]
     output: Tensor
+    parts: Sequence[Any] = ()  # what the rule's own `parts` gave, if it has that
 
     @property
     def x(self) -> Tensor:
@@ -33,6 +35,7 @@ class Step:
 
 
 # A rule turns what arrives at a step's output into what arrives at its input, or at each of them.
+# It may have a function `parts(node, x)`, for two things whose `output`s add up to the node's.
 Rule = Callable[[Step, Tensor], Tensor | Sequence[Tensor | None]]
 Rules = Callable[[fx.Node], Rule | None]  # None: the gradient will do
 Hook = Callable[[fx.Node, Any], Any]  # sees each node's value, and returns the one to go on with
@@ -70,7 +73,8 @@ def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     """Compute one node from the values of those before it."""
     args: Any = fx.map_arg(node.args, values.__getitem__)
     if callable(node.target):
-        return node.target(*args, **fx.map_arg(node.kwargs, values.__getitem__))
+        kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+        return with_right_gradient(node.target, *args, **kwargs)
     if node.op == "output":
         return args[0]
     layer = node.meta["layer"]
@@ -95,6 +99,10 @@ def _call_with_rule(node: fx.Node, values: dict[fx.Node, Any], rules: Rules) -> 
     if rule is pass_rule and values[live[0]].shape[1:] == node.meta["shape"][1:]:
         return _Passed.apply(values[live[0]], lambda: call(node, values))
     leaves = {source: values[source].detach().requires_grad_() for source in live}
+    if split := getattr(rule, "parts", None):
+        parts = split(node, leaves[live[0]])
+        output = torch.add(*(part.output.detach() for part in parts))
+        return _Ruled.apply(Step(node, leaves, output, parts), rule, values[live[0]])
     local = {source: values[source] for source in node.all_input_nodes} | leaves
     return _Ruled.apply(Step(node, leaves, call(node, local)), rule, *map(values.get, live))
 
