@@ -1,5 +1,6 @@
 import itertools
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,9 @@ from torch import nn
 
 import xaikit as xk
 from tests.folders import write_shapes
-from tests.nets import random
+from tests.nets import gap, random, seeded
 from tests.test_docs import run_examples
-from xaikit.analysis import race
+from xaikit.analysis import estimates, race
 from xaikit.core.randomness import global_seed
 
 MARKUP = "<img src=x onerror=alert(1)> & $\\frac{$"
@@ -49,6 +50,18 @@ def test_the_known_best_wins(sums):
     choice = recommend(*sums, explainers=["saliency", backwards, "input_x_gradient"])
     assert choice.explainer == "input_x_gradient" and choice.ties == []
     assert str(choice).count("Use input_x_gradient.") == 1
+
+
+@pytest.mark.parametrize("features", [2, 8, 16])
+def test_the_races_estimate_is_the_gain_on_average(features, monkeypatch):
+    net, inputs = seeded(lambda: nn.Linear(features, 3)), 4 * random(5, features) - 2
+    explanation, halves = xk.explain(net, inputs, "input_x_gradient"), []
+    for half in (0, 1):
+        draw = SimpleNamespace(integers=lambda _, half=half: half)
+        monkeypatch.setattr(estimates, "generators", lambda x, seed, draw=draw: [draw] * len(x))
+        halves.append(xk.score(explanation, estimates.estimated_gain))
+    gain = xk.score(explanation, "relevance_gain")
+    assert gap(sum(halves) / 2, gain) < 1e-5 < gap(halves[0], gain)
 
 
 def test_an_equal_explainer_ties(sums):
@@ -208,7 +221,7 @@ class PlantedJudge:
         self.all = pd.DataFrame(noise + list(means.values()), columns=list(means))
         self.unfit, self.refusals, self.work = unfit, {}, set()
 
-    def gains(self, explainers, images):
+    def gains(self, explainers, images, by):
         self.work |= set(itertools.product(explainers, images))
         return self.all.loc[images, explainers]
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 
 import pandas as pd
 
+from xaikit.analysis.estimates import estimated_gain
 from xaikit.analysis.hurdles import HURDLES, failures
 from xaikit.core.deadline import check_time
 from xaikit.core.errors import NotApplicable
@@ -14,16 +16,18 @@ from xaikit.core.methods import Method
 from xaikit.core.randomness import digest
 from xaikit.core.statistics import LEVEL, paired_test
 from xaikit.evaluation.plan import Plan
-from xaikit.evaluation.registry import METRICS, configure, resolve_all
+from xaikit.evaluation.registry import METRICS, configure, resolve, resolve_all
 from xaikit.samples.containers import Samples
 
 GAIN, LOCALIZATION = METRICS["relevance_gain"], METRICS["pixel_energy"]
+ESTIMATE = resolve(estimated_gain, "metric")
 ROAD = configure("road", shares=(0.05, 0.15, 0.3))
 CONTROLS = ["center", "edges"]  # noise need not be run: its gain is 0 on average
-ROUNDS = (4, 8, 16, 24, 36, 48, 64)  # the images that the survivors have seen after each round
-FINALISTS = 3
+ROUNDS = (4, *range(8, 65, 8))  # the images that the survivors have seen after each round
+FEWEST_PLACES, FINALISTS = 4, 3
 FIRST_LOOK, LAST_LOOK = 16, 40  # fresh images; the second look is only for an unclear result
-CLEAR = 2.5  # standard errors behind the leader, at which an explainer is out at once
+# So many standard errors behind the leader, an explainer is out. Few images measure them poorly.
+EARLY_LEAD, LATE_LEAD, LATE = 4, 1.5, 24
 
 
 class Judge:
@@ -35,6 +39,7 @@ class Judge:
         self.methods = {method.name: method for method in plan.explainers}
         self.known: dict[tuple[str, str, str], float] = {}  # by image, explainer and metric
         self.originals: dict[int, str] = {}  # the images read so far, by their pixels' hash
+        self.read = lru_cache(4)(lambda *images: plan.read(samples[list(images)]))
         self.stage = ""  # for the progress line
         self.refusals: dict[str, str] = {}  # by explainer, why it does not apply
 
@@ -59,7 +64,7 @@ class Judge:
 
     def _score_part(self, name: str, metrics: list[Method], part: Samples) -> None:
         self.announce(f"{self.stage}: {name}")
-        (found,) = self.plan.explain(self.plan.read(part), self.model, [self.methods[name]])
+        (found,) = self.plan.explain(self.read(*part.names), self.model, [self.methods[name]])
         if isinstance(found, NotApplicable):
             self.refusals[name] = str(found)
         results = self.plan.measure(found, self.model, metrics)
@@ -74,9 +79,9 @@ class Judge:
         rows = [[self.known[image, name, metric.name] for name in explainers] for image in images]
         return pd.DataFrame(rows, pd.Index(images), pd.Index(explainers), dtype=float)
 
-    def gains(self, explainers: list[str], images: list[str]) -> pd.DataFrame:
+    def gains(self, explainers: list[str], images: list[str], by: Method = GAIN) -> pd.DataFrame:
         """A blank map puts the pixels in a random order, whose gain is 0 on average."""
-        return self.table(explainers, GAIN, images).fillna(0)
+        return self.table(explainers, by, images).fillna(0)
 
     def failures(self, name: str, images: list[str]) -> str:
         hurdles = resolve_all(list(HURDLES), "metric")
@@ -106,15 +111,15 @@ def race(judge: Judge, entrants: list[str], images: Iterator[str]) -> Iterator[S
             return
         seen, failed = now.images + new, dict(now.failed)
         judge.stage = f"Racing {len(now.running)} explainers on {len(seen)} images"
-        gains = judge.gains(now.running, seen)
+        gains = judge.gains(now.running, seen, ESTIMATE)
         gains = gains[[name for name in now.running if name not in judge.refusals]]
-        places = max(FINALISTS, math.ceil(gains.shape[1] / 2))
+        places = max(FEWEST_PLACES, math.ceil(gains.shape[1] / 2))
         running: list[str] = []
         for name in gains.mean().sort_values(ascending=False, kind="stable").index:
             if len(running) == places:
                 break
             has_runner_up = len(running) >= 2
-            if has_runner_up and is_clearly_behind(gains[name], gains[running[0]]):
+            if has_runner_up and is_behind(gains[name], gains[running[0]]):
                 continue
             if why := judge.failures(name, seen[: ROUNDS[0]]):
                 failed[name] = why
@@ -123,7 +128,7 @@ def race(judge: Judge, entrants: list[str], images: Iterator[str]) -> Iterator[S
         now = replace(now, running=running, images=seen, failed=failed)
         now.gains = now.gains | dict(gains.items())
         yield now
-        if all(is_clearly_behind(gains[name], gains[running[0]]) for name in running[1:]):
+        if all(is_behind(gains[name], gains[running[0]]) for name in running[1:]):
             return
 
 
@@ -153,6 +158,6 @@ def duels_with_controls(judge: Judge, name: str, images: list[str]) -> pd.DataFr
     return duels.assign(is_won=(duels["gap"] > 0) & (duels["p"] < LEVEL))
 
 
-def is_clearly_behind(own: pd.Series, leader: pd.Series) -> bool:
+def is_behind(own: pd.Series, leader: pd.Series) -> bool:
     gaps = leader - own
-    return bool(gaps.mean() > CLEAR * gaps.sem())
+    return bool(gaps.mean() > (LATE_LEAD if len(gaps) >= LATE else EARLY_LEAD) * gaps.sem())
