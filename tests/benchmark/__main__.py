@@ -9,10 +9,11 @@ import warnings
 from pathlib import Path
 
 import xaikit as xk
-from tests.benchmark import interface_rows, python_rows
+from tests.benchmark import host_rows, interface_rows, python_rows, transformer_rows
 from tests.benchmark.timing import clock, measure
 
 HEADER = "Work | Images | xaikit | Floor | Peer | Peer's time | Speed-up | Target | Difference"
+MODELS = ["resnet18", "densenet121", "shapes", "vit", "none"]  # "none" costs nothing to run
 
 
 def photos(name, count):
@@ -29,13 +30,34 @@ def photos(name, count):
     return xk.load_samples()[:count], []
 
 
+def rows_for(name, samples, source):
+    """The model's rows, and the time of one pass through it."""
+    if name == "none":
+        return host_rows.rows(samples), 0
+    if name == "vit":
+        return transformer_rows.rows(samples), 0
+    s = python_rows.Setting(name, samples)
+    forward = python_rows.forward_row(s)
+    one_pass = min(clock(forward.ours, s.batch)[0] for _ in range(40)) / s.batch
+    rows = itertools.chain(
+        [forward],
+        python_rows.explainer_rows(s),
+        python_rows.metric_rows(s),
+        [python_rows.table_row(s)],
+        python_rows.axiom_rows(s),
+        interface_rows.widget_rows(s),
+        interface_rows.start_up_rows(s, source),
+    )
+    return rows, one_pass
+
+
 def duration(seconds):
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["resnet18", "densenet121", "shapes"])
+    parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--images", nargs="+", type=int, default=[1, 200])
     parser.add_argument("--seconds", type=float, default=20, help="a slower row uses fewer images")
     parser.add_argument("--only", default="", help="a pattern for the names of the rows to run")
@@ -45,18 +67,7 @@ def main():
     disagreements = []
     for name in options.models:
         samples, source = photos(name, max(24, *options.images))
-        s = python_rows.Setting(name, samples)
-        forward = python_rows.forward_row(s)
-        one_pass = min(clock(forward.ours, s.batch)[0] for _ in range(40)) / s.batch
-        rows = itertools.chain(
-            [forward],
-            python_rows.explainer_rows(s),
-            python_rows.metric_rows(s),
-            [python_rows.table_row(s)],
-            python_rows.axiom_rows(s),
-            interface_rows.widget_rows(s),
-            interface_rows.start_up_rows(s, source),
-        )
+        rows, one_pass = rows_for(name, samples, source)
         print(f"\n### {name}\n\n| {HEADER} |\n{'|---' * 9}|")
         for row in (row for row in rows if re.search(options.only, row.name)):
             counts = [min(count, len(samples)) for count in options.images]

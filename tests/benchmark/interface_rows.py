@@ -9,6 +9,7 @@ from functools import partial
 
 import ipywidgets
 import numpy as np
+from captum import attr
 from matplotlib.figure import Figure
 
 import xaikit as xk
@@ -66,7 +67,8 @@ def start_up_rows(s, source):
         return 0
 
     def first_call(name, count):
-        xk.explain(private_copy(s.model), s.samples[0], name)
+        model = private_copy(s.model, shared=s.model.parameters())
+        return xk.explain(model, s.samples[0], name).attribution.sum().item()
 
     def without_fast_copy(name):
         model = private_copy(s.model)
@@ -77,8 +79,21 @@ def start_up_rows(s, source):
             options = ["--model", s.name, "--limit", str(count), "--out", folder, *source]
             python("-m", "xaikit", "evaluate", "--explainer", "grad_cam", *options)
 
-    for name in ("grad_cam", "lrp_epsilon_plus"):
-        yield Row(f"first call on a new model: {name}", partial(first_call, name), once=True)
+    image, target = s.images[:1], s.target[:1]
+    peers = {  # they keep nothing between calls, so each of theirs is a first call
+        "grad_cam": ("Captum", attr.LayerGradCam(s.hookable, s.layer).attribute),
+        "saliency": ("Captum", attr.Saliency(s.whole).attribute),
+        "integrated_gradients": (
+            "Captum",
+            partial(attr.IntegratedGradients(s.whole).attribute, n_steps=32),
+        ),
+        "lrp_epsilon_plus": ("Zennit", partial(s.zennit, "lrp_epsilon_plus")),
+    }
+    for name, (peer, explain) in peers.items():
+        ours = partial(first_call, name)
+        theirs = lambda n, explain=explain: explain(image, target=target).sum().item()  # noqa: E731
+        label = f"first call on a new model: {name}"
+        yield Row(label, ours, peer, theirs, target=1, tolerance=None, once=True)
     for name in ("grad_cam", "saliency", "integrated_gradients"):
         yield Row(f"without a fast copy: {name}", without_fast_copy(name), once=True)
     yield Row("canonize", lambda n: xk.canonize(s.model), once=True)

@@ -10,6 +10,7 @@ import quantus
 import torch
 import torchvision
 from captum import attr
+from captum._utils.models.linear_model import SkLearnLinearRegression
 from pytorch_grad_cam.metrics.road import ROADMostRelevantFirstAverage
 from pytorch_grad_cam.utils import model_targets
 from torch import nn
@@ -20,7 +21,9 @@ from tests.benchmark.timing import Row
 from tests.peers import zennit_relevance
 from xaikit.axioms import AXIOMS
 from xaikit.core.isolation import private_copy
+from xaikit.core.randomness import global_seed
 from xaikit.evaluation.registry import EXPLAINERS, METRICS
+from xaikit.explainers.sampling import _seed_for, superpixels
 from xaikit.model.cache import prepare
 
 QUIET = {"disable_warnings": True, "normalise": False}
@@ -149,6 +152,30 @@ def explainer_rows(s):
     def zennit(name):
         return lambda count: s.zennit(name, s.images[:count], s.target[:count])
 
+    def fit(method, draws):
+        def explain(image, target):
+            numbers = superpixels(image, 36)
+            options = {"perturbations_per_eval": s.batch, "return_input_shape": False}
+            with global_seed(_seed_for(image, 0)), torch.no_grad():
+                weights = method.attribute(
+                    image[None], 0, target, None, numbers[None], n_samples=draws, **options
+                )
+            return (weights[0] / numbers.flatten().bincount())[numbers]
+
+        return lambda n: torch.stack(list(map(explain, s.images[:n], s.target.tolist())))
+
+    def similarity(image, perturbed, switches, **_):
+        cosine = switches.float().mean().sqrt()
+        return torch.exp(-((1 - cosine) ** 2) / (2 * 0.25**2))
+
+    def gradient_shap(count):
+        def explain(x, target):
+            with global_seed(_seed_for(x[0], 0)):
+                return attr.GradientShap(s.whole).attribute(x, 0 * x, 32, 0.1, target)
+
+        return torch.cat(list(map(explain, s.images[:count].split(1), s.target.tolist())))
+
+    lime = attr.Lime(s.whole, SkLearnLinearRegression(), similarity)
     window, stride = s.side // 7, s.side // 14
     windows = len(range(0, s.side - window + stride, stride)) ** 2
     path = one_by_one(attr.IntegratedGradients, n_steps=32, internal_batch_size=s.batch)
@@ -216,12 +243,25 @@ def explainer_rows(s):
         "excitation_backprop": {"target": 3, "passes": 3},
         "lrp_epsilon": {"passes": 2},
         "lrp_epsilon_plus": {"target": 3, "passes": 3},
-        "lrp_alpha2_beta1": {"target": 4, "passes": 5},
-        "lrp_gamma": {"passes": 4},
+        "lrp_alpha2_beta1": {"target": 4, "passes": 4},
+        "lrp_gamma": {"target": 4, "passes": 4},
         "layer_relevance_sum": {"passes": 2},
         "layer_cam": {"peer": "grad-cam", "theirs": cam_package(pytorch_grad_cam.LayerCAM), **cam},
-        "lime": {"passes": 300},
-        "kernel_shap": {"passes": 500},
+        "lime": {"peer": "Captum", "theirs": fit(lime, 300), "target": 1.3, "passes": 300},
+        "kernel_shap": {
+            "peer": "Captum",
+            "theirs": fit(attr.KernelShap(s.whole), 500),
+            "target": 1.3,
+            "passes": 500,
+            "tolerance": 0.02,  # Captum's fit meets the two ends less exactly
+        },
+        "gradient_shap": {
+            "peer": "Captum",
+            "theirs": gradient_shap,
+            "target": 1.3,
+            "passes": 64,
+            **flips,
+        },
     }
     for name, method in EXPLAINERS.items():
         if method.family == "attention":  # these models have none
@@ -310,7 +350,8 @@ def metric_rows(s):
             [metric(x, r.numpy(), list(targets(t)), s.whole) for x, t, r in parts]
         )
 
-    yield Row("road", lambda n: scored("road", n)[:, 0], "grad-cam", road, passes=5, tolerance=None)
+    ours = lambda n: scored("road", n)[:, 0]  # noqa: E731
+    yield Row("road", ours, "grad-cam", road, target=8, passes=5, tolerance=None)
 
     def gradients(model, inputs, targets, **_):
         inputs, targets = torch.tensor(inputs).float(), torch.tensor(targets)
@@ -331,11 +372,11 @@ def metric_rows(s):
 
         ours = lambda n, name=name: s.evaluate("saliency", name, n)[:, 0]  # noqa: E731
         yield Row(f"{name}, with saliency", ours, "Quantus", theirs, passes=passes, tolerance=None)
-    name = "parameter_randomization"
-    yield Row(f"{name}, with saliency", partial(s.evaluate, "saliency", name), passes=4)
+    for name in ("parameter_randomization", "class_correlation"):
+        yield Row(f"{name}, with saliency", partial(s.evaluate, "saliency", name), passes=4)
     yield Row("relevance_gain", partial(scored, "relevance_gain"), passes=16)
     yield Row("infidelity", partial(scored, "infidelity"), passes=51)
-    assert len(METRICS) == 21, "a new metric needs a row"
+    assert len(METRICS) == 22, "a new metric needs a row"
 
 
 def table_row(s):
@@ -382,7 +423,7 @@ def table_row(s):
             [column(name, c, count) for c in (False, True) for name in FAMILIES], axis=1
         )
 
-    passes = 2 * (12 * (3 + 5 + 3) + 3 * 50 + 1)
+    passes = 2 * (12 * (3 + 4 + 3) + 3 * 50 + 1)
     if s.name == "densenet121":  # Zennit cannot canonize it
         return Row("five-family table", ours, passes=passes)
     return Row("five-family table", ours, "Zennit and Quantus", theirs, 3, passes, tolerance=0.02)
