@@ -1,6 +1,7 @@
 """Other libraries, set up to compute what the kit computes. Tests and the benchmark share them."""
 
 import torch
+import torch.nn.functional as F
 from zennit import composites
 from zennit.attribution import Gradient
 from zennit.canonizers import CompositeCanonizer
@@ -33,7 +34,7 @@ def zennit_composite(name, canonized=False):
 def zennit_relevance(net, inputs, target, name, canonized=False, batch=4):
     with Gradient(net, zennit_composite(name, canonized)) as attributor:
         parts = [
-            attributor(x.detach(), lambda y, t=t: torch.eye(y.shape[1])[t].to(y))[1]
+            attributor(x.detach(), lambda y, t=t: F.one_hot(t, y.shape[1]).to(y))[1]
             for x, t in zip(inputs.split(batch), target.split(batch), strict=True)
         ]
     return torch.cat(parts).detach()

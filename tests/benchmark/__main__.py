@@ -8,8 +8,10 @@ import sys
 import warnings
 from pathlib import Path
 
+import torch
+
 import xaikit as xk
-from tests.benchmark import host_rows, interface_rows, python_rows, transformer_rows
+from tests.benchmark import gpu_rows, host_rows, interface_rows, python_rows, transformer_rows
 from tests.benchmark.timing import clock, measure
 
 HEADER = "Work | Images | xaikit | Floor | Peer | Peer's time | Speed-up | Target | Difference"
@@ -34,6 +36,8 @@ def rows_for(name, samples, source):
     """The model's rows, and the time of one pass through it."""
     if name == "none":
         return host_rows.rows(samples), 0
+    if name in gpu_rows.MODELS:
+        return gpu_rows.rows(name), 0
     if name == "vit":
         return transformer_rows.rows(samples), 0
     s = python_rows.Setting(name, samples)
@@ -56,8 +60,9 @@ def duration(seconds):
 
 
 def main():
+    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--models", nargs="+", default=gpu_rows.MODELS if on_gpu else MODELS)
     parser.add_argument("--images", nargs="+", type=int, default=[1, 200])
     parser.add_argument("--seconds", type=float, default=20, help="a slower row uses fewer images")
     parser.add_argument("--only", default="", help="a pattern for the names of the rows to run")

@@ -21,6 +21,7 @@ class Row:
     tolerance: float | None = 1e-3  # None where the two differ by definition or by chance
     once: bool = False  # it does not grow with the number of images
     whole: bool = False  # its start-up would mislead an estimate, so it always takes all images
+    images: int | None = None  # it takes so many, in place of any count above 1
 
 
 def clock(work, count):
@@ -41,10 +42,13 @@ def measure(row, counts, seconds):
     A row uses fewer images than asked for if one round would take longer than `seconds`.
     """
     sides = [side for side in (row.ours, row.theirs) if side]
-    each = sum(clock(side, 1)[0] for side in sides)  # a warm-up; first calls have their own rows
+    # A warm-up. First calls have their own rows.
+    each = sum(clock(side, row.images or 1)[0] for side in sides)
     done = set()
     for count in [1] if row.once else counts:
-        if count > 1 and not row.whole:
+        if count > 1 and row.images:
+            count = row.images
+        elif count > 1 and not row.whole:
             each = sum(clock(side, 8)[0] for side in sides) / 8 if each < 0.3 else each
             count = count if count * each <= seconds else int(seconds / each) // 4 * 4 or 1
         if count in done:

@@ -44,6 +44,13 @@ def with_lxt(net):
     return NameMapComposite(gammas)
 
 
+def lxt_relevance(net, composite, x, target):
+    with composite.context(net):
+        logit = net(x.requires_grad_()).gather(1, target[:, None])
+        (gradient,) = torch.autograd.grad((logit / logit.detach().abs()).sum(), x)
+    return (x * gradient).detach()
+
+
 def rows(files):
     model = xk.load_model("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     read = xk.explain(model, files, "center")
@@ -64,13 +71,5 @@ def rows(files):
     if not find_spec("lxt"):
         yield Row("lrp_gamma", ours("lrp_gamma"))
         return
-    composite = with_lxt(net)
-
-    def lxt(x, target):
-        with composite.context(net):
-            logit = net(x.requires_grad_()).gather(1, target[:, None])
-            (gradient,) = torch.autograd.grad((logit / logit.detach().abs()).sum(), x)
-        return (x * gradient).detach()
-
-    theirs = partial(in_batches, lxt)
+    theirs = partial(in_batches, partial(lxt_relevance, net, with_lxt(net)))
     yield Row("lrp_gamma", ours("lrp_gamma"), "LXT", theirs, target=2.5, tolerance=0.02)
