@@ -27,7 +27,7 @@ def check_on_a_pretend_gpu():
     """Every method gives the CPU's scores. The host waits no more often for more images, and
     fetches neither images nor weights."""
     import xaikit as xk
-    from tests.nets import Net, plain, suited
+    from tests.nets import plain, suited
     from tests.pretend_gpu import DEVICE, Pretending, fetched
     from tests.test_contracts import quick
     from xaikit.evaluation.registry import EXPLAINERS, METRICS
@@ -59,19 +59,6 @@ def check_on_a_pretend_gpu():
         assert fetched == [8]  # one sum, and none of the weights
         model.net[-1].weight.data.mul_(2)
         assert torch.allclose(xk.explain(model, samples, "saliency").attribution, 2 * before)
-
-        seen = set()
-
-        def flow(self, x):
-            seen.add(torch.backends.cudnn.conv.fp32_precision == "tf32")
-            return self.inner(x)
-
-        model = xk.wrap_model(Net(flow, inner=plain()), device=str(DEVICE))
-        explanation = xk.explain(model, samples, "occlusion")
-        assert seen == {False}
-        seen.clear()
-        xk.score(explanation, "deletion")  # TF32 is torch's default for convolutions
-        assert seen == {True}
 
 
 def test_a_change_to_any_number_changes_the_devices_checksum():

@@ -20,8 +20,6 @@ from xaikit.evaluation.plan import Plan, make_plan
 from xaikit.evaluation.registry import METRICS, configure
 from xaikit.figures import BLUE, GREY, INK, RED, WIDTH, Figure, heading, hide_empty, panels, wrap
 from xaikit.metrics.removal import curve, relevance_gain
-from xaikit.model.batching import batch_size_of
-from xaikit.model.working import scoring_passes
 from xaikit.summary import interval, number
 
 RANDOM, CENTER = "random", "center"  # the controls that are drawn
@@ -112,9 +110,8 @@ def _measure(
     grids: dict[str, np.ndarray] = {}
     parts: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
     for batch in batches:
-        with batch_size_of(plan.batch_size), scoring_passes():
+        with plan.at_work():
             for name in models:
-                plan.models[name].expect(plan.passes)
                 for method, e in zip(methods, plan.explain(batch, name, methods), strict=True):
                     if isinstance(e, NotApplicable):
                         if len(models) == 1 and plan.asked == [method.name]:

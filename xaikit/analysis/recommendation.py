@@ -21,7 +21,7 @@ from xaikit.core.notes import collecting_notes
 from xaikit.evaluation.accuracy import near_chance_notes
 from xaikit.evaluation.batch import PREDICTION, as_samples, working_copy_for
 from xaikit.evaluation.plan import make_plan
-from xaikit.model.working import scoring_passes
+from xaikit.model.working import remembering_logits
 
 RACE_ENDS, CONFIRMATION_ENDS = 0.7, 0.95  # as shares of the time; the verdict has the rest
 PASSES = 5000  # of the model, roughly
@@ -57,7 +57,7 @@ def recommend(
     order = np.random.default_rng(seed).permutation(sorted(samples.names)).tolist()
     half = len(order) // 2  # one half may decide the choice, and only the other may confirm it
 
-    with _progress(progress) as announce, scoring_passes(), collecting_notes() as notes:
+    with _progress(progress) as announce, remembering_logits(), collecting_notes() as notes:
         announce("Getting the model ready")
         methods = entrants(explainers, working_copy_for(model, samples), samples.names)
         plan = make_plan(model, samples, [*methods, *CONTROLS], GAIN, None, target, False)

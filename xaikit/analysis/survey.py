@@ -16,7 +16,7 @@ from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.evaluation.batch import Batch, as_model_sees
 from xaikit.evaluation.explanation import Explanation
 from xaikit.evaluation.plan import Plan
-from xaikit.model.working import WorkingCopy, scoring_passes
+from xaikit.model.working import WorkingCopy
 from xaikit.samples.containers import Samples
 
 ALL = "all images"
@@ -102,9 +102,9 @@ class Survey:
 def survey(plan: Plan, samples: Samples, progress: bool) -> Survey:
     """Explain every image by the plan's explainer. Unreadable ones go to `plan.problems`."""
     (name,), rows, heatmaps = plan.models, [], []
-    plan.first_model.expect(len(samples) * (1 + plan.explainers[0].passes))
+    plan.passes = len(samples) * (1 + plan.explainers[0].passes)
     for batch in plan.batches(samples, "Explaining" if progress else None):
-        with scoring_passes():
+        with plan.at_work():
             (e,) = plan.explain(batch, name, plan.explainers)
             if isinstance(e, NotApplicable):
                 raise e

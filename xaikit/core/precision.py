@@ -52,9 +52,13 @@ def callers_precision() -> Iterator[None]:
         yield
 
 
+def current_precision() -> list[str]:
+    return [switch.fp32_precision for switch in SWITCHES]
+
+
 @contextmanager
 def _switched_to(precision: Precision) -> Iterator[Precision]:
-    values = [switch.fp32_precision for switch in SWITCHES]
+    values = current_precision()
     for switch in SWITCHES:
         switch.fp32_precision = "none"
     try:

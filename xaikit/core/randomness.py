@@ -4,7 +4,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 ROW = 4096
 STARTS = 2**22  # the places in a table of noise at which a draw may start
-_DIGESTS = WeakTensorKeyDictionary()  # by batch of images, a hash of each
+_DIGESTS = WeakTensorKeyDictionary()  # by batch of images, what gives a hash of each
 
 
 def digest(*tensors: Tensor) -> int:
@@ -47,15 +47,17 @@ def row_sums(tensors: list[Tensor]) -> Tensor:
     return torch.cat([(some * odd).sum(1) for some in rows.split(ROW)])
 
 
-def seeded(images: Tensor, device: str | None, dtype: torch.dtype) -> Tensor:
-    """The images on the device. They are hashed first, so that none need come back for a seed."""
-    moved = images.to(device, dtype)
-    _DIGESTS[moved] = _digests(images)
+def seeded(images: Tensor, device: str | None) -> Tensor:
+    """The images on the device. They are hashed at most once, and need not come back for it."""
+    moved, original = images.to(device), images.detach()
+    _DIGESTS[moved] = cache(lambda: _digests(original))
     return moved
 
 
 def _digests(images: Tensor) -> list[int]:
-    return _DIGESTS.get(images) or [digest(image) for image in images.cpu().float()]
+    if known := _DIGESTS.get(images):
+        return known()
+    return [digest(image) for image in images.cpu().float()]
 
 
 def generators(images: Tensor, seed: int) -> list[np.random.Generator]:

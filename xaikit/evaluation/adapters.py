@@ -15,6 +15,7 @@ from xaikit.core.maps import is_grid_over, upsample
 from xaikit.core.methods import Method
 from xaikit.core.randomness import digest, global_seed
 from xaikit.model.cache import copy_for_user
+from xaikit.model.large_jobs import jobs_precision
 from xaikit.model.working import WorkingCopy
 from xaikit.samples.images import as_tensor
 
@@ -38,7 +39,8 @@ def explain_on_copies(method: Method, model: WorkingCopy, images: Tensor, target
         )
     own, settings = copy_for_user(model), _copies(method.arguments, images)
     with global_seed(digest(images)) as has_drawn, _naming_the_device(method, images):
-        result = method.function(own, images.clone(), target.clone(), **settings)
+        with jobs_precision(images):
+            result = method.function(own, images.clone(), target.clone(), **settings)
         together = fit(result, images, method.name)
         if len(images) == 1 or not has_drawn():
             return together
@@ -128,7 +130,9 @@ def fit(attribution: Any, images: Tensor, name: str) -> Tensor:
     """The user's attributions as (N, C or 1, H, W), enlarged to the images if smaller."""
     if not isinstance(attribution, Tensor | np.ndarray | list):
         raise XaikitError(f"{name} gave a {type(attribution).__name__}, not attributions.")
-    maps = as_tensor(attribution).to(images)
+    # A plain tensor need not leave its device.
+    maps = attribution.detach() if type(attribution) is Tensor else as_tensor(attribution)
+    maps = maps.to(images)
     maps = maps[:, None] if maps.ndim == 3 and images.ndim == 4 else maps
     channels = (1, images.shape[1]) if images.ndim == 4 else images.shape[1:]
     if maps.ndim != images.ndim or len(maps) != len(images) or maps.shape[1] not in channels:

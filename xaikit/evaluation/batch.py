@@ -37,16 +37,25 @@ class Batch:
     classes: list[str] | None
     names: list[str]
     entries: list[Entry]
+    _as_read: dict[WorkingCopy, Tensor] = field(default_factory=dict, init=False)
     _images: dict[WorkingCopy, Tensor] = field(default_factory=dict, init=False)
     _logits: dict[WorkingCopy, Tensor] = field(default_factory=dict, init=False)
 
     def digests(self) -> dict[str, str]:
         return {name: identify(*e) for name, e in zip(self.names, self.entries, strict=True)}
 
+    def as_read(self, model: WorkingCopy) -> Tensor:
+        """The images on the CPU. A GPU fetches them faster from pinned memory."""
+        if model not in self._as_read:
+            images = [entry.pictures[view_of(model)][0] for entry in self.entries]
+            shape, is_pinned = (len(images), *model.shape), model.example.is_cuda
+            room = torch.empty(shape, dtype=model.dtype, pin_memory=is_pinned)
+            self._as_read[model] = torch.stack([x.to(room.dtype) for x in images], out=room)
+        return self._as_read[model]
+
     def images(self, model: WorkingCopy) -> Tensor:
         if model not in self._images:
-            images = torch.stack([entry.pictures[view_of(model)][0] for entry in self.entries])
-            self._images[model] = seeded(images, model.device, model.dtype)
+            self._images[model] = seeded(self.as_read(model), model.device)
         return self._images[model]
 
     def logits(self, model: WorkingCopy) -> Tensor:

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from xaikit.core.notes import add_note
 from xaikit.evaluation.adapters import explain_on_copies, fit
 from xaikit.evaluation.batch import Batch, as_samples, working_copy_for
 from xaikit.evaluation.contrasts import ITSELF, contrasts, groups, in_order, take
-from xaikit.evaluation.reading import read_batch
+from xaikit.evaluation.reading import read_batches
 from xaikit.evaluation.registry import resolve
 from xaikit.explainers.features import last_stage
 from xaikit.graph.layers import Marker
@@ -28,7 +27,8 @@ from xaikit.model.batching import batch_size_of
 from xaikit.model.canonization import with_folded_graph
 from xaikit.model.contrast import Contrast
 from xaikit.model.fills import Baseline, explanation_map
-from xaikit.model.working import WorkingCopy, scoring_passes
+from xaikit.model.large_jobs import job_of
+from xaikit.model.working import WorkingCopy
 from xaikit.samples.containers import Samples
 
 if TYPE_CHECKING:
@@ -130,9 +130,10 @@ def explain(
     with batch_size_of(None if has_own else settings.pop("batch_size", None)):
         method = resolve(explainer, "explainer", samples.names, settings)
         model = working_copy_for(model, samples)
-        model.expect(len(samples) * method.passes)
-        batch = read_batch(samples, [model], target, [method])
-        found = next(explain_batch(batch, model, [method])).to("cpu")
+        passes = len(samples) * method.passes
+        model.expect(passes)
+        with job_of(passes):
+            found = _explain_in_parts(model, samples, method, target)
     if found.against is not None and (is_own := found.against == found.target).any():
         if is_own.all():
             raise XaikitError(
@@ -141,6 +142,24 @@ def explain(
             )
         warnings.warn(ITSELF, stacklevel=3)
     return found
+
+
+def _explain_in_parts(
+    model: WorkingCopy, samples: Samples, method: Method, target: Any
+) -> Explanation:
+    """The device holds one part at a time, and the next is read meanwhile."""
+    whole: dict[str, Tensor] = {}
+    done = 0
+    for batch in read_batches(samples, model, target, [method]):
+        (part,) = explain_batch(batch, model, [method])
+        for name, values in vars(replace(part, images=batch.as_read(model))).items():
+            if isinstance(values, Tensor):
+                if name not in whole:
+                    whole[name] = torch.empty(len(samples), *values.shape[1:], dtype=values.dtype)
+                place = whole[name][done : done + len(part)]
+                place.copy_(values.reshape_as(place))
+        done += len(part)
+    return replace(part, names=list(samples.names), **whole)  # type: ignore[arg-type]
 
 
 def explain_batch(
@@ -174,9 +193,7 @@ def attribute(method: Method, model: WorkingCopy, images: Tensor, target: Tensor
         compute = partial(method.function, model, **method.arguments)
     else:
         compute = partial(explain_on_copies, method, model)
-    # Heatmaps keep full precision. On a CPU, the same frames for another class cost no passes.
-    with nullcontext() if images.is_cpu else scoring_passes(False):
-        maps = model.passes.run(compute, images, target).detach().contiguous()
+    maps = model.passes.run(compute, images, target).detach().contiguous()
     if method.against is not None and (target == method.against).any():
         add_note(ITSELF)
         maps[target == method.against] = torch.nan
@@ -198,9 +215,9 @@ def predict(model: nn.Module, samples: Any, top: int = 3) -> "pd.DataFrame":
     samples = as_samples(samples)
     model, rows = working_copy_for(model, samples), []
     model.expect(len(samples))
-    for part in samples.split(model.passes.size):
-        images = read_batch(part, [model]).images(model)
-        logits = model.logits(images)
+    for part in read_batches(samples, model):
+        with job_of(len(samples)):
+            logits = part.logits(model)
         best = logits.topk(min(top, model.labels.count)).indices  # probabilities may round alike
         found = model.outputs.to_probabilities(logits).gather(1, best)
         for name, values, indices in zip(part.names, found.tolist(), best.tolist(), strict=True):

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -31,7 +31,8 @@ from xaikit.evaluation.registry import CONTROLS, configure, resolve_all
 from xaikit.evaluation.scoring import score_all
 from xaikit.metrics.stability import parameter_randomization
 from xaikit.model.batching import batch_size_of
-from xaikit.model.working import WorkingCopy, scoring_passes
+from xaikit.model.large_jobs import job_of
+from xaikit.model.working import WorkingCopy, remembering_logits
 from xaikit.samples.containers import Label, Samples, per_image
 from xaikit.samples.images import as_tensor
 
@@ -140,6 +141,14 @@ class Plan:
                     yield batch
                 bar.update(len(reading.wanted))
 
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """The block works on one batch, and its passes are run as suits the whole job."""
+        for model in self.models.values():
+            model.expect(self.passes)
+        with batch_size_of(self.batch_size), job_of(self.passes), remembering_logits():
+            yield
+
     def explain(
         self, batch: Batch, model: str, explainers: list[Method]
     ) -> Iterator[Explanation | NotApplicable]:
@@ -172,9 +181,7 @@ class Plan:
     def score(self, batch: Batch) -> dict[str, Scored]:
         """The scores by image. What does not apply is undefined, unless nothing asked for does."""
         columns, asked = [], []
-        with batch_size_of(self.batch_size), scoring_passes(), collecting_notes() as notes:
-            for model in self.models.values():
-                model.expect(self.passes)
+        with self.at_work(), collecting_notes() as notes:
             for name in self.models:
                 explanations = self.explain(batch, name, self.explainers)
                 for method, found in zip(self.explainers, explanations, strict=True):

@@ -38,6 +38,17 @@ def read_batch(
     return Reading(requests(samples, target, explainers), samples.classes, models).finish(problems)
 
 
+def read_batches(
+    samples: Samples, model: WorkingCopy, target: Any = None, explainers: Sequence[Method] = ()
+) -> Iterator[Batch]:
+    """The samples, as many at a time as a pass takes. While one is in use, the next is read."""
+    targets, size = per_image(target, len(samples), "targets"), model.passes.size
+    parts = (slice(start, start + size) for start in range(0, len(samples), size))
+    wanted = (requests(samples[part], targets[part], explainers) for part in parts)
+    for reading in one_ahead(Reading(some, samples.classes, [model]) for some in wanted):
+        yield reading.finish(None)
+
+
 def requests(samples: Samples, target: Any, explainers: Sequence[Method]) -> list[Request]:
     """Fetch the samples. That may run a user's Dataset, and so is never left to another thread."""
     found = []

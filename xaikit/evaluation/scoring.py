@@ -21,7 +21,8 @@ from xaikit.evaluation.explanation import Explanation, attribute
 from xaikit.evaluation.registry import resolve
 from xaikit.model.cache import prepare
 from xaikit.model.direct import as_target
-from xaikit.model.working import WorkingCopy, scoring_passes
+from xaikit.model.large_jobs import job_of
+from xaikit.model.working import WorkingCopy, remembering_logits
 from xaikit.model.wrapper import Model, wrap_model
 from xaikit.samples.images import as_tensor
 
@@ -34,8 +35,9 @@ def score(
 ) -> Tensor:
     """One metric's score for each image of an explanation."""
     method = resolve(metric, "metric", settings=settings)
-    explanation.model.expect(len(explanation) * method.passes)
-    with scoring_passes(), collecting_notes() as notes:
+    passes = len(explanation) * method.passes
+    explanation.model.expect(passes)
+    with job_of(passes), remembering_logits(), collecting_notes() as notes:
         scores = score_all(explanation.to(explanation.model.device), [method], sign)[:, 0]
     for note in notes:
         warnings.warn(note, stacklevel=3)

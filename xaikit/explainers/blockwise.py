@@ -15,6 +15,7 @@ from xaikit.graph.blocks import attention_layers, block_inputs, grids_at
 from xaikit.graph.grids import Grid
 from xaikit.graph.operations import kind
 from xaikit.graph.walk import run
+from xaikit.model.large_jobs import jobs_precision
 from xaikit.model.working import WorkingCopy, select
 
 Block = Annotated[int | None, Range(0, 11, limit=10_000)]
@@ -61,9 +62,11 @@ def layer_relevance_sum(
         return value
 
     inputs = model.graph_input(images).detach().requires_grad_()
-    logit = signed_logit(run(graph, inputs, with_head(graph, epsilon_everywhere()), keep), target)
-    reached = {name: value for name, value in values.items() if value is not None}
-    relevances = torch.autograd.grad(logit.sum(), [inputs, *reached.values()], allow_unused=True)
+    with jobs_precision(images):
+        logits = run(graph, inputs, with_head(graph, epsilon_everywhere()), keep)
+        reached = {name: value for name, value in values.items() if value is not None}
+        logit = signed_logit(logits, target).sum()
+        relevances = torch.autograd.grad(logit, [inputs, *reached.values()], allow_unused=True)
     total = torch.zeros_like(images[:, :1])
     for name, relevance in zip(reached, relevances[1:], strict=True):
         total += upsample(grids[name].as_maps(relevance).sum(1, keepdim=True), images)

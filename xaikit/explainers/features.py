@@ -11,6 +11,7 @@ from xaikit.explainers.sources import Source, default_layer, sources_in
 from xaikit.graph.grids import Grid
 from xaikit.graph.nodes import output_of
 from xaikit.graph.trace import LayerCall, hooked
+from xaikit.model.large_jobs import jobs_precision
 from xaikit.model.working import WorkingCopy, derivative, select
 
 
@@ -32,7 +33,8 @@ def feature_maps(
         raise XaikitError('Give the layout as text, as in layout="NHWC".')
     sources = [s for name in dict.fromkeys(names) for s in sources_in(model, shape, name, layout)]
 
-    logits, outputs = _run(model, images, sources, needs_gradient=target is not None)
+    with jobs_precision(images):
+        logits, outputs = _run(model, images, sources, needs_gradient=target is not None)
     if not outputs and len(images) == 1:
         raise NotApplicable(f"The model's calls of {layer!r} differ from image to image.")
     if not outputs:  # the model loops over the images, or over groups of them

@@ -13,6 +13,7 @@ from xaikit.graph.operations import consumers, is_gate, kind, operands, role
 from xaikit.graph.spelling import spelled_out
 from xaikit.graph.walk import Rule, Rules, Step, call, no_rule, run
 from xaikit.model.fills import Baseline, filler
+from xaikit.model.large_jobs import jobs_precision
 from xaikit.model.working import WorkingCopy, derivative, select
 
 
@@ -80,7 +81,8 @@ def _gradient_or_no_rule(node: fx.Node) -> Rule | None:
 
 def _modify_gradient(model: WorkingCopy, images: Tensor, target: Tensor, rules: Rules) -> Tensor:
     graph_gradient(model)
-    return _backpropagate(model, model.graph, images, target, rules)
+    with jobs_precision(images):
+        return _backpropagate(model, model.graph, images, target, rules)
 
 
 def _backpropagate(

@@ -25,6 +25,7 @@ from xaikit.graph.operations import (
 )
 from xaikit.graph.spelling import spelled_out
 from xaikit.graph.walk import Rule, Rules, pass_rule, run
+from xaikit.model.large_jobs import jobs_precision
 from xaikit.model.working import WorkingCopy, derivative, select
 
 
@@ -77,5 +78,7 @@ def input_relevance(
 ) -> Tensor:
     """The relevance of the input. It passes through the model's normalisation unchanged."""
     inputs = model.graph_input(images).detach().requires_grad_()
-    relevance = derivative(start(run(graph_of(model), inputs, rules), target), inputs)
+    graph = graph_of(model)
+    with jobs_precision(images):
+        relevance = derivative(start(run(graph, inputs, rules), target), inputs)
     return relevance.flip(1) if model.is_bgr else relevance

@@ -23,7 +23,7 @@ W_PLUS, W_MINUS = Weighting(positive=1, negative=0), Weighting(positive=0, negat
 def stable(z: Tensor, epsilon: float = EPSILON) -> Tensor:
     """A denominator moved away from zero by epsilon. Zero itself counts as positive."""
     signs = z.detach() + 0.0  # turns -0.0 into 0.0
-    return torch.copysign(z.new_tensor(epsilon), signs, out=signs).add_(z)
+    return torch.copysign(z.new_full((), epsilon), signs, out=signs).add_(z)
 
 
 def epsilon_rule(step: Step, relevance: Tensor, epsilon: float = EPSILON) -> list[Tensor]:

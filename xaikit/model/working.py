@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from xaikit.core.errors import NotApplicable, XaikitError
 from xaikit.core.isolation import Intercept, private_copy, trial_run
-from xaikit.core.precision import callers_precision
+from xaikit.core.precision import current_precision
 from xaikit.core.randomness import digest, global_seed, probe
 from xaikit.graph.capture import TOLERANCE, capture, difference
 from xaikit.graph.kernels import with_frozen_weights, with_right_gradient
@@ -24,12 +24,19 @@ from xaikit.model.batching import Passes, suitable_size
 from xaikit.model.classes import Classes
 from xaikit.model.declared import head_width
 from xaikit.model.inputs import why_it_fails
+from xaikit.model.large_jobs import (
+    GRADIENT_SCALE,
+    is_as_exact,
+    is_large_job,
+    jobs_precision,
+    with_float32_head,
+)
 from xaikit.model.outputs import EXPLAIN_FEATURES, NO_HEAD, Output, two_sided, with_wild_layers
 from xaikit.model.wrapper import Model
 from xaikit.samples.images import Shape
 
 # A fast copy takes as long to build, per module, as it saves on so many bytes of activations.
-BREAK_EVEN = 300_000_000
+BREAK_EVEN, GPU_BREAK_EVEN = 300_000_000, 5_000_000_000
 GRADIENT_TOLERANCE = 0.01  # of its length: rounding alone flips a few ReLUs in a large network
 MOST_LOGITS = 20_000_000  # that are remembered while scoring
 _KNOWN_LOGITS: ContextVar[dict | None] = ContextVar("known_logits", default=None)
@@ -57,6 +64,7 @@ class WorkingCopy(Model):
         self.fast_graph: fx.Graph | None = None
         self._graph: fx.Graph | str | None = None  # or why there is none
         self._break_even = math.inf  # the passes that repay a fast copy
+        self._float16_suits: dict[tuple, bool] = {}  # by the work and the TF32 setting
         self.takes_channels_last = self.is_frozen = False
 
         self._check_statistics()
@@ -76,11 +84,9 @@ class WorkingCopy(Model):
     def logits(self, images: Tensor) -> Tensor:
         """The logits (N, classes)."""
         known = _KNOWN_LOGITS.get()
-        if known is None or self.is_for_user:  # whose code may change the weights at any time
+        # Hashing would stall a GPU, and a user's code may change the weights at any time.
+        if known is None or not images.is_cpu or self.is_for_user:
             return self._compute_logits(images)
-        if not images.is_cpu:  # hashing would stall a GPU
-            with callers_precision():
-                return self._compute_logits(images)
         if len(known) * self.labels.count > MOST_LOGITS:
             known.clear()
         keys = [(self, digest(image)) for image in images]
@@ -90,7 +96,10 @@ class WorkingCopy(Model):
         return torch.stack([known[key] for key in keys])
 
     def _compute_logits(self, images: Tensor) -> Tensor:
-        return self.passes.run(lambda x: self.one_pass(x).detach(), images.detach())
+        return self.passes.run(partial(self._at_jobs_precision, self._logits), images.detach())
+
+    def _logits(self, images: Tensor, in_float16: bool = False) -> Tensor:
+        return self.one_pass(images, in_float16=in_float16).detach()
 
     def logit(self, images: Tensor, target: Tensor) -> Tensor:
         """The target's logit for each image. One target serves them all."""
@@ -111,12 +120,34 @@ class WorkingCopy(Model):
 
     def gradient(self, images: Tensor, target: Tensor) -> Tensor:
         """The gradient of the target's logit by each image."""
+        compute = partial(self._at_jobs_precision, self._gradient)
+        return self.passes.run(compute, images, target.to(images.device).expand(len(images)))
 
-        def compute(x: Tensor, target: Tensor) -> Tensor:
-            x = x.detach().requires_grad_()
-            return derivative(select(self.one_pass(x), target), x)
+    def _gradient(self, images: Tensor, target: Tensor, in_float16: bool = False) -> Tensor:
+        x = images.detach().requires_grad_()
+        logit = select(self.one_pass(x, in_float16=in_float16), target)
+        if in_float16:
+            return derivative(GRADIENT_SCALE * logit, x) / GRADIENT_SCALE
+        return derivative(logit, x)
 
-        return self.passes.run(compute, images, target.expand(len(images)))
+    def _at_jobs_precision(self, compute: Callable, images: Tensor, *target: Tensor) -> Tensor:
+        with jobs_precision(images):
+            if is_large_job(images) and self._suits_float16(compute, *target):
+                result = compute(images, *target, True)
+                if result.isfinite().all():  # or else these images overflow it
+                    return result
+            return compute(images, *target)
+
+    def _suits_float16(self, compute: Callable, *target: Tensor) -> bool:
+        if not self.fast_graph or self.precision != "float32" or self.dtype != torch.float32:
+            return False
+        key = (compute.__name__, *current_precision())
+        if key not in self._float16_suits:
+            images = self.as_input(probe(8, self.shape))
+            classes = [torch.arange(8).to(x) % self.labels.count for x in target]
+            check = partial(getattr(self.plain, compute.__name__), images, *classes)
+            self._float16_suits[key] = is_as_exact(check)
+        return self._float16_suits[key]
 
     def each(self, measure: Callable, frames: Iterable[Tensor], target: Tensor) -> Iterator[Tensor]:
         """`measure(frame, target)` for one frame after another, such as `model.gradient` along a
@@ -164,11 +195,15 @@ class WorkingCopy(Model):
 
     # The fast copy
 
-    def one_pass(self, images: Tensor, fast: bool = True, hook: Hook | None = None) -> Tensor:
+    def one_pass(
+        self, images: Tensor, fast: bool = True, hook: Hook | None = None, in_float16: bool = False
+    ) -> Tensor:
         """The logits, through the fast graph if there is one. Only that graph calls the hook."""
-        with torch.autocast(images.device.type, torch.bfloat16, self.precision == "bfloat16"):
+        dtype = torch.float16 if in_float16 else torch.bfloat16
+        with torch.autocast(images.device.type, dtype, in_float16 or self.precision == "bfloat16"):
             if fast and self.fast_graph:
-                scores = run(self.fast_graph, self.graph_input(images), hook=hook)
+                graph = with_float32_head(self.fast_graph) if in_float16 else self.fast_graph
+                scores = run(graph, self.graph_input(images), hook=hook)
                 return self.outputs.to_logits(scores).to(images.device, self.dtype)
             return self._pass_as_written(images).to(self.dtype)
 
@@ -231,7 +266,8 @@ class WorkingCopy(Model):
         mixes_images = any(norm.running_mean is None for norm in norms)
         size = suitable_size(self.example, activations, sum(weights.values()))
         self.passes = Passes(size, limit=1 if mixes_images else None)
-        self._break_even = BREAK_EVEN * len(list(self.net.modules())) / sum(activations)
+        cost = GPU_BREAK_EVEN if self.example.is_cuda else BREAK_EVEN
+        self._break_even = cost * len(list(self.net.modules())) / sum(activations)
         scores = scores.detach() if self.task == "regression" else two_sided(scores.detach())
         return self.outputs.to_logits(scores)
 
@@ -283,10 +319,9 @@ def sibling(model: WorkingCopy, net: nn.Module, **changes: Any) -> WorkingCopy:
 
 
 @contextmanager
-def scoring_passes(enabled: bool = True) -> Iterator[None]:
-    """Within the block, a CPU computes any image's logits only once, and a GPU computes them
-    under the caller's TF32 setting."""
-    token = _KNOWN_LOGITS.set({} if enabled else None)
+def remembering_logits() -> Iterator[None]:
+    """Within the block, a CPU computes any image's logits only once."""
+    token = _KNOWN_LOGITS.set({})
     try:
         yield
     finally:
