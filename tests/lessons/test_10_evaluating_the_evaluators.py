@@ -42,7 +42,9 @@ class TestEvaluatingTheEvaluators(Lesson):
         assert (card.fog[by_order].abs() < 0.05).all()
         assert card.fog["average_drop"] < -0.2
         assert card.swell["insertion"] < 0.1
-        assert (card.loc["insertion", ["shift", "shrink", "noise"]] > 0.5).all()
+        assert (card.loc["insertion", ["shrink", "noise"]] > 0.5).all()
+        # On the shape, this cell lies between 0.4 and 0.55, with the order drawn for tied pixels.
+        assert card["shift"]["insertion"] > max(0, card["shift"]["deletion"]) + 0.1
         assert (card.loc[["road", "correlation"]].drop(columns="fog") > 0.5).all(axis=None)
         assert card.loc["sparseness", ["shift", "shrink"]].tolist() == [0, -1]
 
