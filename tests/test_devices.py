@@ -1,5 +1,6 @@
 """What can be checked of a GPU's path without one."""
 
+import math
 import subprocess
 import sys
 from functools import partial
@@ -7,11 +8,16 @@ from random import Random
 
 import pytest
 import torch
+from torch import nn
 
-from tests.nets import random
+import xaikit as xk
+from tests.nets import random, seeded
 from xaikit.core.isolation import standard_modes
 from xaikit.core.precision import callers_precision
 from xaikit.core.randomness import row_sums
+from xaikit.model import working
+from xaikit.model.cache import prepare
+from xaikit.model.large_jobs import is_as_exact
 
 # Captum does these methods' arithmetic on the host, one image at a time.
 BY_CAPTUM = ("lime", "kernel_shap", "gradient_shap", "infidelity")
@@ -26,12 +32,10 @@ def test_on_a_pretend_gpu():
 def check_on_a_pretend_gpu():
     """Every method gives the CPU's scores. The host waits no more often for more images, and
     fetches neither images nor weights."""
-    import xaikit as xk
     from tests.nets import plain, suited
     from tests.pretend_gpu import DEVICE, Pretending, fetched
     from tests.test_contracts import quick
     from xaikit.evaluation.registry import EXPLAINERS, METRICS
-    from xaikit.model.cache import prepare
 
     images = random(6, 3, 16, 16)
     samples, options = xk.Samples(images, 0, images[:, 0] > 0.5), {"controls": False}
@@ -83,3 +87,49 @@ def test_the_callers_precision_holds_only_where_it_is_asked_for(request):
             assert matmul.fp32_precision == "tf32" and torch.backends.cudnn.deterministic
         assert matmul.fp32_precision != "tf32"
     assert matmul.fp32_precision == "tf32"
+
+
+@pytest.fixture
+def in_a_large_job(monkeypatch):
+    """A smooth network and its working copy, for which the CPU counts as a GPU in a large job."""
+
+    def build():
+        body = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Conv2d(8, 8, 3), nn.GELU()]
+        return nn.Sequential(*body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 4))
+
+    monkeypatch.setattr(working, "is_large_job", lambda images: True)
+    net = seeded(build).eval()
+    model = prepare(xk.wrap_model(net, device="cpu"), (3, 12, 12))
+    model.expect(math.inf)
+    return net, model
+
+
+def errors(net, model, images):
+    """The relative errors of the working copy's logits and gradient."""
+    x = images.clone().requires_grad_()
+    logits = net(x)
+    exact = logits.detach(), torch.autograd.grad(logits[:, 0].sum(), x)[0]
+    found = model.logits(images), model.gradient(images, torch.tensor(0))
+    return [float((a - b).norm() / b.norm()) for a, b in zip(found, exact, strict=True)]
+
+
+def test_float16_does_not_stand_in_for_full_float32(in_a_large_job):
+    assert max(errors(*in_a_large_job, random(4, 3, 12, 12))) < 1e-5
+
+
+def test_float16_keeps_three_digits_and_yields_to_images_that_overflow_it(
+    in_a_large_job, monkeypatch
+):
+    monkeypatch.setattr(working, "is_as_exact", lambda compute: True)
+    images = random(4, 3, 12, 12)
+    assert all(1e-5 < error < 2e-3 for error in errors(*in_a_large_job, images))
+    assert max(errors(*in_a_large_job, 1e6 * images)) < 1e-5
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(1.5, True), (2.5, False), (math.nan, False)])
+def test_float16_may_err_twice_as_much_as_tf32(error, verdict, monkeypatch):
+    def compute(in_float16):
+        return torch.tensor(error if in_float16 else float(torch.backends.cudnn.allow_tf32))
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert is_as_exact(compute) == verdict

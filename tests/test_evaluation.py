@@ -80,7 +80,8 @@ def test_explains_once_for_all_metrics_in_bounded_batches(shapes_model):
         sizes.append(len(images))
         return images
 
-    xk.evaluate(shapes_model, xk.make_shapes(120), counted, ["iou", "sparseness"], controls=False)
+    model = xk.wrap_model(shapes_model, device="cpu")  # a GPU's batches are larger
+    xk.evaluate(model, xk.make_shapes(120), counted, ["iou", "sparseness"], controls=False)
     assert sum(sizes) == 120 and max(sizes) < 60
 
 

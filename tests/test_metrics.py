@@ -333,7 +333,7 @@ def test_parameter_randomization(shapes_model, shapes):
     seen = []
 
     def weights(model, images, target):
-        seen.append(model.net[1].weight[0].detach().view(1, 12, 12))
+        seen.append(model.net[1].weight[0].detach().cpu().view(1, 12, 12))
         return seen[-1]
 
     net = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(144, 1)))
