@@ -67,6 +67,18 @@ def plain(activation=nn.ReLU, channels=3, classes=3, bias=True):
     )
 
 
+def smooth(width, classes):
+    """It has no kinks that rounding could flip."""
+
+    def build():
+        first = [nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.GELU()]
+        second = [nn.Conv2d(width, width, 3), nn.GELU()]
+        head = [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * width, classes)]
+        return nn.Sequential(*first, *second, *head)
+
+    return seeded(build)
+
+
 def attentive(classes=3):
     """One attention layer over patches of four pixels, for images of any size."""
 

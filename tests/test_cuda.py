@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import xaikit as xk
-from tests.nets import Net, random, seeded
+from tests.nets import Net, random, seeded, smooth
 from xaikit.model.cache import prepare
 from xaikit.model.large_jobs import LARGE, job_of
 
@@ -19,13 +19,8 @@ IMAGES = random(LARGE, 3, 32, 32)
 
 
 def wide():
-    """Enough channels for TF32, and no kinks that rounding could flip."""
-
-    def build():
-        body = [nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.GELU(), nn.Conv2d(64, 64, 3), nn.GELU()]
-        return nn.Sequential(*body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(256, 10))
-
-    return seeded(build)
+    """Enough channels for TF32."""
+    return smooth(width=64, classes=10)
 
 
 def error(found, exact):

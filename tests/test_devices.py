@@ -8,10 +8,9 @@ from random import Random
 
 import pytest
 import torch
-from torch import nn
 
 import xaikit as xk
-from tests.nets import random, seeded
+from tests.nets import random, smooth
 from xaikit.core.isolation import standard_modes
 from xaikit.core.precision import callers_precision
 from xaikit.core.randomness import row_sums
@@ -92,13 +91,8 @@ def test_the_callers_precision_holds_only_where_it_is_asked_for(request):
 @pytest.fixture
 def in_a_large_job(monkeypatch):
     """A smooth network and its working copy, for which the CPU counts as a GPU in a large job."""
-
-    def build():
-        body = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Conv2d(8, 8, 3), nn.GELU()]
-        return nn.Sequential(*body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 4))
-
     monkeypatch.setattr(working, "is_large_job", lambda images: True)
-    net = seeded(build).eval()
+    net = smooth(width=8, classes=4).eval()
     model = prepare(xk.wrap_model(net, device="cpu"), (3, 12, 12))
     model.expect(math.inf)
     return net, model
